@@ -1,0 +1,258 @@
+"""Hand a choice model to the inference engine: starting values, the method, and what to say about the result."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from structural.choice.cases import CaseLikelihood
+from structural.choice.hierarchy import ChoiceHierarchy, Panel
+from structural.choice.priors import Priors, sample_parameters, site_values, typical_sizes
+from structural.choice.problem import Problem
+from structural.choice.program import ModelData, choice_model
+from structural.choice.simulated import SimulatedTerms, UserBlock, simulation_mean_square, user_blocks
+from structural.errors import listing
+from structural.inference.asymptotics import asymptotic_draws
+from structural.inference.chains import require_room_for_draws
+from structural.inference.covariance import Sample, covariance_of, first_stage_covariance
+from structural.inference.estimates import Estimates
+from structural.inference.fits import posterior_findings
+from structural.inference.hierarchical import sample_hierarchy
+from structural.inference.likelihood import AutodiffTerms, Likelihood
+from structural.inference.mle import maximize_likelihood
+from structural.inference.nuts import sample_nuts
+from structural.inference.program import Program
+from structural.inference.settings import Settings
+from structural.inference.starts import Gaussian, finite_start, has_finite_slope, laplace, posterior_slope
+from structural.inference.svi import fit_svi
+from structural.numerics.batches import map_draws
+from structural.numerics.compilation import compiled
+from structural.numerics.linear import inverse_root
+from structural.numerics.maximize import maximize
+from structural.numerics.precision import to_device
+from structural.results.result import Finding
+
+_MAX_SIMULATION_ERROR = 0.5
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The parameter vector's point value and `draws[chain, draw, :]`, and everything reported about them."""
+
+    point: np.ndarray
+    draws: np.ndarray
+    estimates: Estimates
+    findings: list[Finding]
+    log_likelihood: float | None = None
+    statistics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    simulation_error: np.ndarray | None = None
+
+
+def by_likelihood(
+    problem: Problem, settings: Settings, start: Mapping[str, float], clusters: tuple[Any, Any], simulations: int
+) -> Solution:
+    specification, layout = problem.specification, problem.specification.layout
+    spread = problem.checked_spread(has_priors=False)
+    require_room_for_draws(settings, layout.size)
+    first = specification.vector(start, "start=", _neutral(problem, spread))
+    sample = Sample(problem.scaled_weights, problem.weight_scale, problem.data.weights_are_counts, *clusters)
+    metric = None
+    if layout.tastes is None:
+        many = len(problem.blocks[0]) > 16
+        likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many)
+        if not start:
+            first, metric = _rough_maximum(problem, likelihood, first)
+    else:
+        blocks, counts = _user_blocks(problem, simulations, settings.seed, whole=False)
+        pooled = _pooled_likelihood(problem)
+        likelihood = Likelihood(SimulatedTerms(layout), blocks, counts, layout.size, slopes=True)
+        first = specification.vector(start, "start=", _from_pooled_logit(problem, pooled, spread))
+        likelihood.slope(first)
+        scores = likelihood.latest_scores()
+        metric = scores @ scores.T if scores.shape[1] > 2 * layout.size else None
+
+    optimum = maximize_likelihood(
+        likelihood, first, specification.names, settings, metric=metric, upper=layout.upper, held=layout.held
+    )
+    point, information = optimum.maximum.point, optimum.maximum.information
+    covariance, findings = covariance_of(optimum, settings.covariance, sample, layout.held)
+    if (first_stage := specification.design.first_stage) is not None:
+        error = point[layout.control] ** 2 * np.array(first_stage.covariance)
+        covariance += first_stage_covariance(information, layout.held, error)
+    rng = np.random.default_rng(settings.seed)
+    draws = asymptotic_draws(point, covariance, settings.chains * settings.kept, rng, layout.upper)
+    draws = draws.reshape(settings.chains, settings.kept, -1)
+    at_bound = optimum.maximum.at_bound
+    estimates = Estimates.from_optimum(
+        specification.variables, specification.report, point, covariance, draws, on_boundary=bool(at_bound.any())
+    )
+    findings = [*optimum.findings, *findings, *_nest_findings(problem, point, at_bound)]
+    solution = Solution(point, draws, estimates, findings, optimum.maximum.value * problem.weight_scale)
+    if layout.tastes is None:
+        return solution
+    factor = np.zeros((layout.size, (~layout.held).sum()))
+    factor[~layout.held] = inverse_root(information[np.ix_(~layout.held, ~layout.held)])
+    return _with_simulation_error(solution, problem, blocks, factor @ factor.T, settings.seed)
+
+
+def by_posterior(problem: Problem, settings: Settings, replaced: Mapping[str, Any], simulations: int) -> Solution:
+    specification, layout = problem.specification, problem.specification.layout
+    spread = problem.checked_spread(has_priors=True)
+    priors = to_device(problem.priors(replaced, spread))
+    prior = Program.of(sample_parameters, priors)
+    weights = problem.scaled_weights
+    # A weight multiplies a user's integrated log-likelihood, which a sampler of their tastes cannot express.
+    integrated = layout.tastes is not None and (
+        settings.method == "svi" or (weights is not None and not np.allclose(weights, 1.0))
+    )
+    blocks = _user_blocks(problem, simulations, settings.seed, whole=True)[0] if integrated else []
+    first = _neutral(problem, spread)
+    if layout.tastes is not None:
+        first = _from_pooled_logit(problem, _pooled_likelihood(problem), spread)
+    start, scale = _unconstrained(problem, prior, priors, first, spread)
+
+    if layout.tastes is not None and not integrated:
+        panel = to_device(Panel.of(layout, problem.strips, problem.demographics))._replace(priors=priors)
+        users = np.repeat(first[list(layout.tastes.columns), None], problem.demographics.shape[1], axis=1)
+        guess = Gaussian(start, np.diag(scale))
+        posterior = sample_hierarchy(ChoiceHierarchy(layout, prior), panel, settings, guess, users)
+    else:
+        data = ModelData(priors, simulated=blocks[0]) if integrated else ModelData(priors, problem.cases)
+        program = Program(choice_model, prior.sites)
+        if settings.method == "svi":
+            posterior = fit_svi(program, data, settings, start, scale)
+        else:
+            slope = posterior_slope(program, data)
+            start = finite_start(has_finite_slope(slope), start, np.random.default_rng(settings.seed))
+            posterior = sample_nuts(program, data, settings, laplace(slope, start, scale, settings.progress))
+
+    flat = map_draws(_parameters, prior, posterior.positions.reshape(-1, prior.size), priors)
+    shape = (settings.chains, settings.kept, -1)
+    estimates = Estimates.from_draws(specification.variables, specification.report(flat).reshape(shape))
+    means = dict(zip(estimates.rows, estimates.estimate, strict=True))
+    point = specification.vector(means, "The posterior mean")
+    findings = posterior_findings(posterior, estimates, settings)
+    if layout.upper is not None:
+        findings += _nest_findings(problem, point, (flat > np.log(0.95)).mean(axis=0) * np.isfinite(layout.upper) > 0.5)
+    else:
+        findings += _nest_findings(problem, point, np.zeros(layout.size, bool))
+    solution = Solution(point, flat.reshape(shape), estimates, findings, statistics=posterior.statistics)
+    if integrated:
+        return _with_simulation_error(solution, problem, blocks, np.atleast_2d(np.cov(flat.T)), settings.seed)
+    return solution
+
+
+def _parameters(prior: Program, position: Any, priors: Priors) -> Any:
+    return prior.constrain(position, priors)["parameters"]
+
+
+def _neutral(problem: Problem, spread: np.ndarray) -> np.ndarray:
+    """No effects, nests a little short of plain logit, and tastes with a moderate, uncorrelated spread."""
+    layout = problem.specification.layout
+    point = np.zeros(layout.size)
+    if layout.nests is not None:
+        point[layout.coefficients :] = np.log(0.8)
+    if layout.tastes is not None:
+        rows, columns = layout.tastes.entries
+        sizes = typical_sizes(problem.specification, spread, problem.demographics)
+        point[-rows.size :] = 0.5 * (rows == columns) * sizes[-rows.size :]
+    return point
+
+
+def _rough_maximum(problem: Problem, likelihood: Likelihood, first: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """A start near the top: with the nests held, since they mean nothing at zero utility; on a sample, if large."""
+    layout = problem.specification.layout
+    if layout.nests is None and not likelihood.has_slope:
+        return first, None
+    step = 16 if likelihood.has_slope else 1
+    sample = likelihood.every(step)
+    held = layout.held | (np.arange(layout.size) >= layout.coefficients)
+    rough = maximize(sample.curvature, first, held=held, max_iterations=5)
+    trusted = layout.nests is None and np.linalg.eigvalsh(rough.information[np.ix_(~held, ~held)])[0] > 0
+    return rough.point, rough.information * sum(likelihood.counts) / sum(sample.counts) if trusted else None
+
+
+def _pooled_likelihood(problem: Problem) -> Likelihood:
+    layout = dataclasses.replace(problem.specification.layout, tastes=None)
+    return Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=False)
+
+
+def _from_pooled_logit(problem: Problem, pooled: Likelihood, spread: np.ndarray) -> np.ndarray:
+    layout = problem.specification.layout
+    size, point = layout.coefficients, _neutral(problem, spread)
+    # A light ridge keeps the start finite when only the priors identify the model.
+    ridge = 0.04 * spread**2
+
+    def curvature(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+        value, gradient, information = pooled.curvature(coefficients)
+        return value - ridge @ coefficients**2 / 2, gradient - ridge * coefficients, information + np.diag(ridge)
+
+    point[:size] = maximize(curvature, np.zeros(size), held=layout.held[:size], max_iterations=5).point
+    for column, sign in zip(layout.random.columns, layout.random.signs, strict=True):
+        if sign:
+            point[column] = np.log(max(sign * point[column], 0.05 / spread[column]))
+    return point
+
+
+def _user_blocks(problem: Problem, simulations: int, seed: int, *, whole: bool) -> tuple[list[UserBlock], list[int]]:
+    weights = np.ones(problem.demographics.shape[1]) if problem.scaled_weights is None else problem.scaled_weights
+    layout = problem.specification.layout
+    return user_blocks(layout, problem.strips, problem.demographics, weights, simulations, seed, whole=whole)
+
+
+def _unconstrained(
+    problem: Problem, prior: Program, priors: Priors, point: np.ndarray, spread: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`point` in the sampler's coordinates, and a rough posterior spread of each, from how far a small change goes."""
+    specification = problem.specification
+    values = specification.interpretable(point[None])[0]
+    units = problem.demographics.shape[1] if specification.layout.tastes else len(problem.data.cases)
+    nudge = 1e-6 * typical_sizes(specification, spread, problem.demographics)
+    here, nearby = (site_values(priors, at) for at in (values, values + nudge))
+    unconstrain = compiled(Program.unconstrain, prior, here, priors)
+    start, moved = (np.asarray(unconstrain(at, priors)) for at in (here, nearby))
+    # A value outside a replaced prior's support has no coordinate; zero is the middle of that support.
+    scale = np.abs(moved - start) * 1e6
+    scale = np.where(np.isfinite(scale) & (scale > 0), scale, 1.0) / np.sqrt(units)
+    return np.where(np.isfinite(start), start, 0.0), scale
+
+
+def _nest_findings(problem: Problem, point: np.ndarray, at_bound: np.ndarray) -> list[Finding]:
+    layout, names = problem.specification.layout, np.array(problem.specification.names)
+    if layout.nests is None:
+        return []
+    if at_bound.any():
+        message = (
+            f"The bound lambda <= 1 binds for {listing(names[at_bound])}: the data do not find these items closer "
+            "substitutes than the rest. Reconsider the nests, or lift the bound with bounded=False."
+        )
+        return [Finding(message, problem=True)]
+    if (above := (np.arange(layout.size) >= layout.coefficients) & (point > 0)).any():
+        message = (
+            f"{listing(names[above])} is above 1, which is not consistent with utility maximisation everywhere. "
+            "Substitution and surplus may be meaningless; reconsider the nests."
+        )
+        return [Finding(message, problem=True)]
+    return []
+
+
+def _with_simulation_error(
+    solution: Solution, problem: Problem, blocks: list[UserBlock], response: np.ndarray, seed: int
+) -> Solution:
+    specification, estimates = problem.specification, solution.estimates
+    mean_square = simulation_mean_square(specification.layout, solution.point, blocks, response, seed)
+    errors = Estimates.from_optimum(
+        specification.variables, specification.report, solution.point, mean_square, solution.point[None, None]
+    ).std_error
+    relative = errors / np.maximum(estimates.std_error, 1e-300)
+    worst, simulations = int(relative.argmax()), blocks[0].nodes.shape[2]
+    message = (
+        f"With {simulations:,} simulations per user, simulation error is up to {relative[worst]:.2f} standard errors "
+        f"({estimates.rows[worst]!r})."
+    )
+    if too_large := bool(relative[worst] > _MAX_SIMULATION_ERROR):
+        message += " Raise simulations=, or use method='mcmc', which has none."
+    findings = [*solution.findings, Finding(message, too_large)]
+    return dataclasses.replace(solution, findings=findings, simulation_error=errors)

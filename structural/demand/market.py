@@ -1,0 +1,129 @@
+"""What is on offer, at what prices, to which kinds of consumer."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+
+from structural.errors import DataError, listing
+from structural.tables.frames import position
+
+
+@jax.tree_util.register_pytree_node_class
+class Market:
+    """Items offered to types of consumer. Inside a `Demand` the arrays are JAX arrays.
+
+    Args:
+        items: Their labels.
+        prices: By `[type, item]`, or by item alone if every type pays the same.
+        available: Whether each type can buy each item; by default, yes.
+        features: Arrays by name: `[type, item]` or `[item]` for a feature of items, `[type, 1]` for one of consumers.
+        weights: Each type's part of the population; equal by default, and rescaled to sum to one.
+        size: The number of consumers. Profit and surplus are per consumer when it is 1.
+        outside: The item that means no purchase, if one does.
+
+    Attributes:
+        like: For each item, the position of the original item whose own parameters it uses. It differs from the
+            item's position only for items added by `Introduce`.
+    """
+
+    prices: Any
+    available: Any
+    features: dict[str, Any]
+    weights: Any
+    size: Any
+    like: Any
+
+    def __init__(
+        self,
+        items: Sequence[Any],
+        prices: Any,
+        *,
+        available: Any = True,
+        features: Mapping[str, Any] | None = None,
+        weights: Any = None,
+        size: float = 1.0,
+        outside: Any = None,
+    ) -> None:
+        self.items = tuple(items)
+        self.outside = None if outside is None else self.items[position(outside, self.items, "item", "outside=")]
+        arrays = {name: np.atleast_2d(np.asarray(value, float)) for name, value in (features or {}).items()}
+        prices, available = np.atleast_2d(np.asarray(prices, float), np.asarray(available, bool))
+        column = np.ones((1, 1)) if weights is None else np.asarray(weights, float).reshape(-1, 1)
+        try:
+            parts = (prices, available, column, *arrays.values())
+            types, count = np.broadcast_shapes((1, len(self.items)), *(part.shape for part in parts))
+        except ValueError:
+            count = -1
+        if count != len(self.items) or len(set(self.items)) < count:
+            raise DataError(
+                f"A Market needs distinct items, and arrays shaped [type, item] for these: {listing(self.items)}."
+            )
+        self.prices, self.available = (np.broadcast_to(part, (types, count)) for part in (prices, available))
+        self.features = {name: np.broadcast_to(value, (types, value.shape[1])) for name, value in arrays.items()}
+        if not (np.isfinite(prices).all() and np.isfinite(column).all() and column.min() >= 0 < column.max()):
+            raise DataError("A Market's prices must be finite, and its weights not negative or all zero.")
+        if not 0 < size < np.inf:
+            raise DataError(f"A market's size is a positive number of consumers, not {size!r}.")
+        self.weights = np.broadcast_to(column[:, 0], types) / np.broadcast_to(column[:, 0], types).sum()
+        self.size, self.like = np.float64(size), np.arange(count)
+
+    @property
+    def inside(self) -> np.ndarray:
+        """Which items are products rather than the outside good."""
+        return np.array([item != self.outside for item in self.items])
+
+    def replace(self, **changes: Any) -> "Market":
+        """A copy with some attributes changed. Nothing is checked, so it works on JAX arrays too."""
+        changed = copy.copy(self)
+        vars(changed).update(changes)
+        return changed
+
+    def item_means(self, values: Any) -> Any:
+        """The mean of `values[type, item]` over the consumers who are offered each item."""
+        offered = self.weights[:, None] * self.available
+        reach = offered.sum(axis=0)
+        return ((offered + (reach == 0) * self.weights[:, None]) * values).sum(axis=0) / (reach + (reach == 0))
+
+    def at_means(self) -> "Market":
+        """The same consumers, all facing each item's mean price and mean features."""
+
+        def averaged(values: np.ndarray) -> np.ndarray:
+            return np.broadcast_to(self.item_means(values), values.shape) if values.shape[1] > 1 else values
+
+        features = {name: averaged(values) for name, values in self.features.items()}
+        return self.replace(prices=averaged(self.prices), features=features).distinct()
+
+    def distinct(self) -> "Market":
+        """The same market with identical types merged, in an order that does not depend on their order here."""
+        keys = np.zeros(len(self.weights), np.uint64)
+        for values in (self.prices, self.available, *self.features.values()):
+            if values.strides[0]:
+                keys = keys * np.uint64(1_000_003) + pd.util.hash_pandas_object(pd.DataFrame(values), index=False).values
+        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+        return self.of_types(first).replace(weights=np.bincount(group, self.weights))
+
+    def of_types(self, rows: np.ndarray) -> "Market":
+        """The market of these types alone. Their weights are not rescaled."""
+        features = {name: values[rows] for name, values in self.features.items()}
+        return self.replace(
+            prices=self.prices[rows], available=self.available[rows], features=features, weights=self.weights[rows]
+        )
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return tuple(getattr(self, name) for name in _ARRAYS), (self.items, self.outside)
+
+    @classmethod
+    def tree_unflatten(cls, labels: tuple[Any, ...], arrays: Sequence[Any]) -> "Market":
+        market = cls.__new__(cls)
+        vars(market).update(zip(_ARRAYS, arrays, strict=True), items=labels[0], outside=labels[1])
+        return market
+
+    def __repr__(self) -> str:
+        return f"Market of {listing(self.items, 10)}, with {self.weights.shape[0]:,} consumer types"
+
+
+_ARRAYS = ("prices", "available", "features", "weights", "size", "like")

@@ -1,0 +1,38 @@
+"""The one interface between a model of demand and the counterfactuals."""
+
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Array, Float
+
+from structural.demand.market import Market
+
+
+@runtime_checkable
+class Demand(Protocol):
+    """Demand for one draw of the parameters, written in JAX and twice differentiable in `market.prices`.
+
+    Only `quantities` is required. These optional methods are used when present:
+
+    - `surplus(parameters, market)`: money surplus per consumer, by type. Without it, the change in surplus is the
+      area beside the demand curve, which is known when only prices change.
+    - `price_lovers(parameters, market)`: the fraction of consumers who like higher prices.
+    - `with_outside(parameters, market, share)`: parameters under which that share of `market` buys nothing. A
+      demand with this method has no outside good of its own, unless `market.outside` names one.
+    """
+
+    def quantities(self, parameters: Any, market: Market) -> Float[Array, "type item"]:
+        """What one consumer of each type is expected to buy of each item; zero where it is unavailable."""
+
+
+@runtime_checkable
+class DemandFit(Protocol):
+    """A fit that brings its own demand and market, as the built-in models' fits do."""
+
+    def parameter_draws(self, draws: int, seed: int = 0) -> Any:
+        """Draws along a leading axis; the point estimate alone if `draws` is zero."""
+
+    def market(self, data: Any = None) -> Market:
+        """The market that `data` describe, or else the fitted data."""
+
+    def demand_for(self, market: Market, evaluations: int = 1) -> Demand:
+        """A hashable demand. One that integrates numerically uses fewer nodes if it is to be evaluated often."""

@@ -1,0 +1,7 @@
+"""MCMC, SVI and maximum likelihood, written once for any NumPyro model."""
+
+from structural.inference.custom import ModelFit, fit, prior_predictive
+from structural.inference.fits import Fit
+from structural.inference.settings import Settings
+
+__all__ = ["Fit", "ModelFit", "Settings", "fit", "prior_predictive"]

@@ -1,0 +1,103 @@
+"""Run Markov chains side by side in threads, for any transition kernel."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from structural.inference.convergence import MAX_R_HAT, MIN_ESS, mixing
+from structural.inference.settings import Settings
+from structural.numerics.batches import concatenate, first_rows, scan_first, steps_per_call
+from structural.numerics.compilation import compiled
+from structural.numerics.memory import require_memory
+from structural.numerics.threads import map_threads
+from structural.results.result import Finding
+
+# (static, state, shared) -> (state, record). A record holds the "position" and the sampler's statistics.
+Transition = Callable[[Any, Any, Any], tuple[Any, dict[str, Any]]]
+_MAX_THINNING = 8
+
+
+@dataclass(frozen=True)
+class Posterior:
+    """Unconstrained draws, `positions[chain, draw, :]`, and what the method has to say about them."""
+
+    positions: np.ndarray
+    statistics: dict[str, np.ndarray]
+    findings: tuple[Finding, ...] = ()
+
+
+class Chains:
+    """The states of several chains, and a compiled kernel that advances them.
+
+    Each state carries its own random key, so neither threads nor the length of a call change the draws.
+    """
+
+    def __init__(self, transition: Transition, static: Hashable, like: Any, shared: Any) -> None:
+        self._advance = compiled(_advance, (transition, static), like, shared, 1)
+        self._steps = 1
+        self.states: list[Any] = []
+
+    def run(self, iterations: int, shared: Any, bar: tqdm, *, keep: bool = True) -> dict[str, np.ndarray]:
+        """Advance every chain, and return the records by chain and iteration."""
+        stop = threading.Event()
+
+        def run_chain(state: Any) -> tuple[Any, Any]:
+            records, done = [], 0
+            while done < iterations and not stop.is_set():
+                count, began = min(self._steps, iterations - done), time.perf_counter()
+                state, buffers = jax.block_until_ready(self._advance(state, shared, count))
+                self._steps = steps_per_call((time.perf_counter() - began) / count, buffers)
+                records.append(first_rows(buffers, count) if keep else {})
+                done += count
+                bar.update(count)
+            return state, concatenate(records) if done == iterations else None
+
+        self._advance.wait()
+        try:
+            results = map_threads(run_chain, self.states)
+        finally:
+            stop.set()
+        self.states = [state for state, _ in results]
+        return jax.tree.map(lambda *chains: np.stack(chains), *(records for _, records in results))
+
+    def sample(self, settings: Settings, shared: Any, bar: tqdm) -> Posterior:
+        """The kept draws. Unless their number was set, the run is doubled and thinned while that is likely to help."""
+        records = self.run(settings.kept, shared, bar)
+        thinning = 1
+        while settings.draws is None and thinning < _MAX_THINNING and _needs_longer(records["position"]):
+            bar.total += thinning * settings.kept * settings.chains
+            more = [_thin(self.run(settings.kept, shared, bar), thinning) for _ in range(thinning)]
+            records = _thin(concatenate([records, *more], axis=1), 2)
+            thinning *= 2
+        notes = (Finding(f"The chains ran {thinning} times the usual length, and were thinned."),) * (thinning > 1)
+        return Posterior(records.pop("position"), records, notes)
+
+
+def require_room_for_draws(settings: Settings, parameters: int) -> None:
+    draws = settings.chains * settings.kept
+    what = f"Keeping {draws:,} draws of {parameters:,} parameters"
+    require_memory(4 * draws * parameters, what, "Ask for fewer draws or chains.")
+
+
+def _needs_longer(positions: np.ndarray) -> bool:
+    r_hat, ess = (np.nan_to_num(values, nan=1.0) for values in mixing(positions))
+    # A margin, because the reported parameters are functions of these coordinates and mix a little differently.
+    short = r_hat.max() > 1 + 0.8 * (MAX_R_HAT - 1) or ess.min() < 1.2 * MIN_ESS
+    return bool(short and r_hat.max() < 1.3)
+
+
+def _thin(records: dict[str, np.ndarray], step: int) -> dict[str, np.ndarray]:
+    thinned = {name: values[:, step - 1 :: step] for name, values in records.items()}
+    # A divergence must not vanish because its iteration was not kept.
+    return thinned | {"diverging": records["diverging"].reshape(len(records["diverging"]), -1, step).any(axis=2)}
+
+
+def _advance(kernel: tuple[Transition, Hashable], state: Any, shared: Any, count: Any) -> tuple[Any, Any]:
+    transition, static = kernel
+    return scan_first(lambda state, _: transition(static, state, shared), state, count)

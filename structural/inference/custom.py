@@ -1,0 +1,220 @@
+"""`structural.fit`: the engine for a user's own NumPyro function."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from structural.errors import ConvergenceError, DataError, require_one_of
+from structural.inference import predictive
+from structural.inference.asymptotics import asymptotic_draws
+from structural.inference.binding import bind, missing_values_hint, plain_data
+from structural.inference.chains import require_room_for_draws
+from structural.inference.covariance import Sample, covariance_of
+from structural.inference.estimates import Estimates, Variable
+from structural.inference.fits import Fit, posterior_findings, subsample
+from structural.inference.likelihood import AutodiffTerms, Likelihood
+from structural.inference.mle import maximize_likelihood
+from structural.inference.nuts import sample_nuts
+from structural.inference.program import Program
+from structural.inference.settings import Settings
+from structural.inference.starts import finite_start, has_finite_slope
+from structural.inference.svi import fit_svi
+from structural.numerics.batches import map_draws
+from structural.numerics.compilation import compiled
+from structural.numerics.precision import in_float64, to_device
+from structural.results.checks import PredictiveCheck
+from structural.results.inference_data import on_request
+from structural.tables.values import as_labels, row_locator
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ModelFit(Fit):
+    """The fit of a user's own NumPyro function. Its rows are the model's latent and deterministic sites."""
+
+    model: Callable[..., Any] | None
+    data: Any
+
+    @property
+    def title(self) -> str:
+        return f"{getattr(self.model, '__name__', 'NumPyro model')}, fitted by {self.method.upper()}"
+
+    def parameter_draws(self, draws: int, seed: int = 0) -> dict[str, np.ndarray]:
+        """The value of each site in that many draws. `draws=0` gives the point estimate as one draw."""
+        return self.estimates.split(subsample(self.estimates.estimate, self.estimates.draws, draws, seed))
+
+    @in_float64
+    def posterior_predictive(self, draws: int = 400, seed: int = 0) -> PredictiveCheck:
+        """The mean, spread and extremes of each observed site, beside those of data simulated from the fit."""
+        program, arrays = self._bound()
+        values = self.parameter_draws(draws, seed)
+        replicates = predictive.replicate(program, values, arrays, seed)
+        return predictive.check("posterior", predictive.observations(program, values, arrays), replicates)
+
+    def _bound(self) -> tuple[Program, list[Any]]:
+        if self.model is None:
+            raise DataError("This fit was loaded without its function. Pass it: structural.load(path, model=fn).")
+        return bind(self.model, self.data)
+
+    @in_float64
+    def _data_groups(self) -> dict[str, xr.Dataset]:
+        if self.model is None:
+            return {}
+        program, arrays = self._bound()
+        layout = self.estimates.draws.shape[:2]
+        values = self.parameter_draws(layout[0] * layout[1])
+        pointwise = functools.cache(lambda: map_draws(Program.pointwise, program, values, arrays))
+        replicates = functools.cache(lambda: predictive.replicate(program, values, arrays, self.settings.seed))
+
+        def group(shapes: Mapping[str, Any], compute: Callable[[], Any]) -> xr.Dataset:
+            return xr.Dataset(
+                {
+                    name: on_request(
+                        ("chain", "draw", *_axes(name, like.shape)),
+                        layout + like.shape,
+                        like.dtype,
+                        lambda name=name: compute()[name],  # type: ignore[misc]
+                    )
+                    for name, like in shapes.items()
+                }
+            )
+
+        observed = predictive.observations(program, values, arrays)
+        first = jax.tree.map(lambda leaf: leaf[0], values)
+        return {
+            "log_likelihood": group(jax.eval_shape(program.pointwise, first, arrays), pointwise),
+            "posterior_predictive": group(observed, replicates),
+            "observed_data": xr.Dataset({name: (_axes(name, value.shape), value) for name, value in observed.items()}),
+        }
+
+
+@in_float64
+def fit(
+    model: Callable[..., Any],
+    data: Any = None,
+    method: str = "mcmc",
+    *,
+    cluster: Any = None,
+    start: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ModelFit:
+    """Fit any NumPyro function by NUTS, SVI or maximum likelihood, in float64.
+
+    Args:
+        model: Called as `model(data)`. If its arguments are named like the keys of `data`, it is called with those.
+        data: Arrays in any nest of dictionaries and tuples, or a DataFrame, which arrives as a dictionary of columns.
+        method: `"mcmc"`, `"svi"` or `"mle"`. MLE ignores the priors, and keeps their supports.
+        cluster: For MLE's sandwich errors: a label for each observation, or the key of these labels in `data`.
+        start: For MLE: starting values by site.
+        **options: See `Settings`.
+    """
+    settings = Settings.of(method, options)
+    if method != "mle" and (cluster is not None or start is not None):
+        raise DataError("cluster= and start= apply to method='mle'.")
+    data = plain_data(data)
+    program, arrays = bind(model, data)
+    shapes = jax.eval_shape(program.constrain, np.zeros(program.size), arrays)
+    order = dict.fromkeys([*(site.name for site in program.sites), *shapes])
+    variables = [
+        Variable(name, tuple(zip(_axes(name, shape), (tuple(range(n)) for n in shape), strict=True)))
+        for name, shape in ((name, shapes[name].shape) for name in order)
+    ]
+    require_room_for_draws(settings, sum(like.size for like in shapes.values()))
+
+    def report(positions: np.ndarray) -> np.ndarray:
+        values = map_draws(Program.constrain, program, positions, arrays, progress=settings.progress)
+        return np.concatenate([values[name].reshape(len(positions), -1) for name in order], axis=1, dtype=float)
+
+    try:
+        if method == "mle":
+            clusters = data.get(cluster, cluster) if isinstance(cluster, str) and isinstance(data, dict) else cluster
+            sample = _sample(program, arrays, clusters, cluster if isinstance(cluster, str) else "cluster")
+            result = _maximum_likelihood(program, arrays, settings, sample, start or {}, variables, report)
+        else:
+            program.require_priors(method)
+            posterior = (sample_nuts if method == "mcmc" else fit_svi)(program, arrays, settings)
+            draws = report(posterior.positions.reshape(-1, program.size))
+            estimates = Estimates.from_draws(variables, draws.reshape(settings.chains, settings.kept, -1))
+            findings = tuple(posterior_findings(posterior, estimates, settings))
+            result = ModelFit(settings, estimates, None, posterior.statistics, findings, None, None)
+    except ConvergenceError as error:
+        if "not finite" in str(error) and (hint := missing_values_hint(data)):
+            raise DataError(hint) from error
+        raise
+    result = dataclasses.replace(result, model=model, data=data)
+    result.warn_of_problems()
+    return result
+
+
+@in_float64
+def prior_predictive(model: Callable[..., Any], data: Any = None, *, draws: int = 400, seed: int = 0) -> PredictiveCheck:
+    """The mean, spread and extremes of each observed site, beside those of data simulated from the priors."""
+    program, arrays = bind(model, plain_data(data))
+    program.require_priors("mcmc")
+    values = predictive.prior_draws(program, arrays, draws, seed)
+    replicates = predictive.replicate(program, values, arrays, seed + 1)
+    return predictive.check("prior", predictive.observations(program, values, arrays), replicates)
+
+
+def _axes(name: str, shape: tuple[int, ...]) -> tuple[str, ...]:
+    return tuple(f"{name}_dim_{axis}" for axis in range(len(shape)))
+
+
+@dataclass(frozen=True)
+class _Observations:
+    """The log-likelihood of each observation. Sites of one shape describe the same observations, and are added."""
+
+    program: Program
+
+    def __call__(self, vector: Any, arrays: Any) -> Any:
+        sites = list(self.program.pointwise(self.program.constrain(vector, arrays), arrays).values())
+        if not sites:
+            raise DataError("method='mle' needs observations. Pass them to numpyro.sample as obs=.")
+        if len({site.shape for site in sites}) == 1:
+            return jnp.ravel(sum(sites[1:], sites[0]))
+        return jnp.concatenate([jnp.ravel(site) for site in sites])
+
+
+def _sample(program: Program, arrays: Any, clusters: Any, name: str) -> Sample:
+    if clusters is None:
+        return Sample()
+    count = jax.eval_shape(_Observations(program), np.zeros(program.size), arrays).size
+    labels = pd.Series(np.ravel(clusters), name=name)
+    if len(labels) != count:
+        raise DataError(f"cluster= must give a label for each of the {count:,} observations; it gives {len(labels):,}.")
+    return Sample(clusters=as_labels(labels, row_locator(labels.index), fold_case=False)[0], clustered_by=name)
+
+
+def _maximum_likelihood(
+    program: Program,
+    arrays: Any,
+    settings: Settings,
+    sample: Sample,
+    start: Mapping[str, Any],
+    variables: list[Variable],
+    report: Callable[[np.ndarray], np.ndarray],
+) -> ModelFit:
+    pointwise = _Observations(program)
+    count = jax.eval_shape(pointwise, np.zeros(program.size), arrays).size
+    likelihood = Likelihood(AutodiffTerms(pointwise), [arrays], [count], program.size, slopes=False)
+    first = np.zeros(program.size)
+    if start:
+        for name in start:
+            require_one_of("start", name, [site.name for site in program.sites])
+        values = to_device({name: np.asarray(value, float) for name, value in start.items()})
+        first = np.asarray(compiled(Program.unconstrain, program, values, arrays)(values, arrays))
+    rng = np.random.default_rng(settings.seed)
+    first = finite_start(has_finite_slope(likelihood.slope), first, rng)
+    optimum = maximize_likelihood(likelihood, first, program.names, settings)
+    covariance, findings = covariance_of(optimum, settings.covariance, sample)
+    point = optimum.maximum.point
+    draws = asymptotic_draws(point, covariance, settings.chains * settings.kept, rng)
+    estimates = Estimates.from_optimum(variables, report, point, covariance, draws.reshape(settings.chains, -1, point.size))
+    return ModelFit(settings, estimates, optimum.maximum.value, {}, (*optimum.findings, *findings), None, None)

@@ -1,0 +1,1 @@
+"""Numerical tools with no economics in them."""

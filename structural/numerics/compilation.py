@@ -1,0 +1,64 @@
+"""Compile each program once per shape, in the background."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from structural.numerics.precision import in_float64
+
+
+class Compiled:
+    """A traced function whose compilation runs in the background. Safe to call from any thread."""
+
+    def __init__(self, lowered: jax.stages.Lowered) -> None:
+        self.output = lowered.out_info
+        pool = ThreadPoolExecutor(1)
+        self._executable = pool.submit(in_float64(lowered.compile))
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        self._executable.result()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._executable.result()(*arguments)
+
+
+def compiled(function: Callable[..., Any], static: Hashable, *arguments: Any) -> Compiled:
+    """`function(static, *arguments)` as a program of `arguments`, reused for any arrays of their shapes."""
+    leaves, structure = jax.tree.flatten(arguments)
+    shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", None) or np.result_type(leaf)) for leaf in leaves)
+    return _compile(function, static, structure, shapes)
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(function: Callable[..., Any], static: Hashable, structure: Any, shapes: tuple[Any, ...]) -> Compiled:
+    arguments = structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in shapes])
+    return Compiled(jax.jit(functools.partial(function, static)).lower(*arguments))
+
+
+@dataclass(frozen=True)
+class Fingerprinted:
+    """A user's function or object as a cache key that changes when its computation does.
+
+    In a notebook the same function can read a global that has been edited since the last call.
+    Keyed on identity alone, the cache would answer with the old value.
+    """
+
+    value: Any = field(compare=False)
+    identity: int
+    computation: str
+
+
+def fingerprinted(value: Any, computation: Callable[..., Any], *arguments: Any) -> Fingerprinted:
+    traced = jax.make_jaxpr(computation)(*arguments)
+    digest = hashlib.sha256(str(traced).encode())
+    for constant in traced.consts:
+        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
+    return Fingerprinted(value, id(value), digest.hexdigest())

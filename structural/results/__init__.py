@@ -1,0 +1,1 @@
+"""What every answer shares: summaries, intervals, plots and the door to ArviZ."""

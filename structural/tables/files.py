@@ -1,0 +1,164 @@
+"""CSV, Excel, Parquet and Stata files, as people save them."""
+
+import csv
+import io
+import os
+import zipfile
+from collections import Counter
+from itertools import islice
+from pathlib import Path
+
+import pandas as pd
+
+from structural.errors import DataError, listing, require_one_of
+from structural.tables.frames import as_frame, position
+from structural.tables.values import MISSING
+
+_SEPARATORS = (";", "\t", "|", ",")
+_NUMBER = {
+    ".": r"[-+]?(\d+\.?\d*|\.\d+|[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?)(e[-+]?\d+)?",
+    ",": r"[-+]?(\d+,?\d*|,\d+|[1-9]\d{0,2}([.' ]\d{3})+(,\d*)?)(e[-+]?\d+)?",
+}
+
+
+def read_table(
+    path: str | os.PathLike[str], *, sheet: str | None = None, decimal: str | None = None, encoding: str = "utf-8-sig"
+) -> pd.DataFrame:
+    """Read a `.csv`, `.tsv`, `.txt`, `.xlsx`, `.parquet` or `.dta` file into a pandas frame.
+
+    Commas, semicolons, tabs or bars may separate a text file. Blank rows, title rows above the header and
+    stray spaces are passed over. The index of a text file or a sheet is the row's number in the file, so
+    later errors point at the right line.
+
+    Args:
+        path: The file.
+        sheet: The Excel sheet; needed only if several hold data.
+        decimal: `"."` or `","`; needed only if the numbers leave it open, as `1,234` does.
+        encoding: Of a text file, such as `"cp1252"` or `"utf-16"`.
+    """
+    path = Path(path)
+    require_one_of("decimal", decimal, (None, ".", ","))
+    if not path.is_file():
+        raise DataError(f"There is no file {str(path)!r}. Check the path.")
+    kind = path.suffix.lower()
+    try:
+        if kind in (".parquet", ".pq"):
+            return as_frame(pd.read_parquet(path))
+        if kind == ".dta":
+            return as_frame(pd.read_stata(path))
+        if kind in (".xlsx", ".xlsm"):
+            return _typed(_below_header(_sheet_cells(path, sheet)), decimal, usual_decimal=".")
+        if kind in (".csv", ".tsv", ".txt"):
+            cells, separator = _text_cells(path.read_text(encoding=encoding))
+            return _typed(_below_header(cells), decimal, usual_decimal="." if separator == "," else None)
+    except DataError as error:
+        raise DataError(f"{path.name}: {error}") from None
+    except UnicodeError as error:
+        raise DataError(
+            f"{path.name} is not {encoding.removesuffix('-sig')} text ({error}). Save it as 'CSV UTF-8', "
+            "or name its encoding, such as encoding='cp1252' or encoding='utf-16'."
+        ) from None
+    except (ValueError, LookupError, OSError, csv.Error, zipfile.BadZipFile) as error:
+        raise DataError(f"{path.name} cannot be read as a {kind} file: {str(error).strip()}") from error
+    raise DataError(f"{path.name} is of no known kind. Save it as .csv, .tsv, .txt, .xlsx, .parquet or .dta.")
+
+
+def _text_cells(text: str) -> tuple[pd.DataFrame, str]:
+    if "\0" in text:
+        raise UnicodeError("it holds NUL bytes")
+    head = list(islice(io.StringIO(text), 200))
+
+    def widths(separator: str) -> list[int]:
+        return [len(row) for row in csv.reader(head, delimiter=separator, skipinitialspace=True)]
+
+    def consistency(separator: str) -> tuple[int, int]:
+        counts = Counter(width for width in widths(separator) if width > 1)
+        return max(((rows, width) for width, rows in counts.items()), default=(0, 0))
+
+    separator = max(_SEPARATORS, key=consistency)
+    if consistency(separator)[0] == 0:
+        raise DataError("No line has several columns. Separate them with commas, semicolons or tabs.")
+    cells = pd.read_csv(
+        io.StringIO(text),
+        sep=separator,
+        header=None,
+        names=range(max(widths(separator))),
+        dtype=str,
+        na_filter=False,
+        skip_blank_lines=False,
+        skipinitialspace=True,
+    )
+    return cells, separator
+
+
+def _sheet_cells(path: Path, sheet: str | None) -> pd.DataFrame:
+    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
+    if sheet is not None:
+        return list(sheets.values())[position(sheet, sheets, "sheet", "sheet=")]
+    tables = {name: cells for name, cells in sheets.items() if min(cells.shape) > 1}
+    if len(tables) != 1:
+        raise DataError(f"{len(tables)} of the sheets {listing(sheets)} hold a table. Name one with sheet=.")
+    return next(iter(tables.values()))
+
+
+def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
+    """The table under the first row that is about as wide as the data."""
+    cells = cells.fillna("").astype(str).apply(lambda column: column.str.strip())
+    cells.index += 1
+    filled = cells != ""
+    cells = cells.loc[filled.any(axis=1), filled.any(axis=0)]
+    if len(cells) < 2:
+        raise DataError("There are no rows of data under a header.")
+    width = (cells.head(200) != "").sum(axis=1)
+    # A header may lack one name: that of the row numbers, which pandas and R write without it.
+    wide = width >= max(2, width.median() - 1)
+    header_row = wide.idxmax()
+    header, body = cells.loc[header_row], cells.loc[header_row + 1 :]
+    if header[header != ""].str.fullmatch(_NUMBER["."]).mean() > 0.5:
+        raise DataError(f"Row {header_row} should name the columns, but holds numbers. Add a header row.")
+    used = (body != "").any()
+    if (unnamed := (header == "") & used & (header.index != header.index[0])).any():
+        rows = body.index[(body.loc[:, unnamed] != "").any(axis=1)]
+        raise DataError(
+            f"Row {listing(rows)} has more values than the header in row {header_row} has names. "
+            "Name every column, and put quotes around any value that contains the separator."
+        )
+    kept = (header != "") | used
+    body = body.loc[:, kept].set_axis(header[kept].replace("", "row"), axis=1)
+    if (repeats := (body == header[kept].to_numpy()).all(axis=1)).any():
+        raise DataError(f"The header appears again in row {listing(body.index[repeats])}. Remove these rows.")
+    return as_frame(body)
+
+
+def _typed(table: pd.DataFrame, decimal: str | None, usual_decimal: str | None) -> pd.DataFrame:
+    """Turn each column whose values are all numbers into numbers; leave the rest as text."""
+    cleaned, readings = {}, {}
+    for name, column in table.items():
+        text = column.str.lower().str.replace("[\xa0\u202f]", " ", regex=True).str.replace("\u2212", "-")
+        cleaned[name] = text.where(~text.isin(MISSING))
+        present = cleaned[name].dropna()
+        # A leading zero marks a code such as 007, which must stay apart from 7.
+        is_code = present.str.fullmatch(r"0\d+|\d{19,}").any()
+        marks = () if is_code else (decimal,) if decimal else tuple(_NUMBER)
+        readings[name] = [mark for mark in marks if present.str.fullmatch(_NUMBER[mark]).all()]
+    settled = {marks[0] for marks in readings.values() if len(marks) == 1}
+
+    typed = {}
+    for name, marks in readings.items():
+        text = cleaned[name]
+        if not marks:
+            typed[name] = table[name].where(table[name] != "")
+            continue
+        mark = marks[0]
+        if len(marks) == 2 and (marked := text[text.str.contains("[.,]", na=False)]).size:
+            if len(settled) == 1:
+                mark = next(iter(settled))
+            elif usual_decimal is None or marked.str.contains(",").any():
+                raise DataError(
+                    f"Column {name!r} holds values such as {marked.iloc[0]!r} (row {marked.index[0]}), where the "
+                    "mark could separate decimals or thousands. Say which with decimal='.' or decimal=','."
+                )
+        text = text.str.replace("[' ,]" if mark == "." else "[' .]", "", regex=True).str.replace(",", ".")
+        whole = text.str.fullmatch(r"-?\d+").all() and not text.isna().any()
+        typed[name] = text.astype("int64" if whole else "float64")
+    return pd.DataFrame(typed)
