@@ -120,7 +120,7 @@ class ChoiceModel:
             self.formula,
             data,
             base=self.base,
-            demographics=self._demographics(),
+            demographics=self.demographic_formulas(),
             instruments=_as_list(self.instruments),
             endogenous=self.endogenous,
             cluster=cluster,
@@ -160,7 +160,7 @@ class ChoiceModel:
         vectors = prior_draws(Program.of(sample_parameters, priors), priors, draws, seed)["parameters"]
         return check_choices("prior", problem, vectors, seed + 1)
 
-    def _demographics(self) -> list[str]:
+    def demographic_formulas(self) -> list[str]:
         return []
 
     def _complete(self, design: Design, layout: Layout, data: ChoiceData) -> Specification:
@@ -237,7 +237,7 @@ class MixedLogit(ChoiceModel):
         for name, distribution in self.random.items():
             require_one_of(f"random[{name!r}]", distribution, _SIGNS)
 
-    def _demographics(self) -> list[str]:
+    def demographic_formulas(self) -> list[str]:
         return list(dict.fromkeys(text for texts in (self.demographics or {}).values() for text in _as_list(texts)))
 
     def _complete(self, design: Design, layout: Layout, data: ChoiceData) -> Specification:

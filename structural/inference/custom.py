@@ -58,6 +58,16 @@ class ModelFit(Fit):
         replicates = predictive.replicate(program, values, arrays, seed)
         return predictive.check("posterior", predictive.observations(program, values, arrays), replicates)
 
+    @in_float64
+    def with_model(self, model: Callable[..., Any]) -> "ModelFit":
+        """The same fit with its function attached again, as after loading."""
+        program, arrays = bind(model, self.data)
+        fitted = {variable.name: variable.shape for variable in self.estimates.variables}
+        found = {name: like.shape for name, like in jax.eval_shape(program.constrain, np.zeros(program.size), arrays).items()}
+        if found != fitted:
+            raise DataError(f"This function has the sites {found}, but the fit has {fitted}. Pass the one that was fitted.")
+        return dataclasses.replace(self, model=model)
+
     def _bound(self) -> tuple[Program, list[Any]]:
         if self.model is None:
             raise DataError("This fit was loaded without its function. Pass it: structural.load(path, model=fn).")

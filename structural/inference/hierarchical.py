@@ -28,6 +28,7 @@ _MAX_LEAPS, _USER_LEAPS = 24, 3
 _MAX_STEP, _MAX_USER_STEP = 0.9, 0.6
 _USER_ACCEPTANCE = 0.85
 _DIVERGENCE = 1000.0
+_CAREFUL_EVERY = 9
 _ROUND = 10
 # The fractions of the warm-up after which the metric is estimated afresh. The last stretch tunes only step sizes.
 _WINDOWS = (0.04, 0.08, 0.12, 0.18, 0.26, 0.36, 0.52, 0.86)
@@ -196,14 +197,19 @@ def _transition(hierarchy: Hierarchy, state: _State, shared: tuple[Any, _Tuning]
 
     step = jnp.exp(state.log_step)
     leaps = jnp.clip(jnp.round(_QUARTER_TURN / step), 2, _MAX_LEAPS).astype(int)
-    step = step * jax.random.uniform(jitter_key, minval=0.7, maxval=1.2)
+    # Short steps now and then reach where the posterior is too steep for the usual ones. Only if they diverge too
+    # might part of it be missed.
+    careful = state.iteration % _CAREFUL_EVERY == _CAREFUL_EVERY - 1
+    step = step * jax.random.uniform(jitter_key, minval=0.7, maxval=1.2) / jnp.where(careful, 4, 1)
+    leaps = jnp.where(careful, 2 * leaps, leaps)
     move = hamiltonian_move(log_density, jnp.zeros_like(state.position), step, leaps, global_key)
     position = state.position + tuning.root @ move.position
-    log_step = jnp.minimum(state.log_step + tuning.rate * (move.acceptance - tuning.target_accept), np.log(_MAX_STEP))
+    change = jnp.where(careful, 0.0, tuning.rate * (move.acceptance - tuning.target_accept))
+    log_step = jnp.minimum(state.log_step + change, np.log(_MAX_STEP))
     record = {
         "position": position,
         "gradient": move.gradient,
-        "diverging": move.energy_error > _DIVERGENCE,
+        "diverging": careful & (move.energy_error > _DIVERGENCE),
         "acceptance_rate": move.acceptance,
         "n_steps": leaps,
     }

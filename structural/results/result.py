@@ -71,7 +71,7 @@ class Result(ABC):
         return Diagnostics(self.findings)
 
     def warn_of_problems(self) -> None:
-        for problem in self.diagnostics().problems:
+        for problem in Diagnostics(self.findings).problems:
             warn(problem)
 
     def __repr__(self) -> str:

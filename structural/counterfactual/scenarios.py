@@ -1,0 +1,296 @@
+"""The changes that can be asked about. They apply in the order given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from structural.counterfactual.plan import Affine, ByItem, Economy, Plan, number
+from structural.demand.market import Market
+from structural.errors import DataError, listing, show
+from structural.tables.frames import match, position
+
+
+class Scenario(ABC):
+    """A change to the market or its firms. `str(scenario)` says it in words."""
+
+    @abstractmethod
+    def apply(self, plan: Plan) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Adjustment(Scenario):
+    relative: ByItem | None = None
+    by: ByItem | None = None
+    to: Any = None
+
+    def _affine(self, plan: Plan, *, lowest: float = -np.inf) -> tuple[np.ndarray, Affine]:
+        name, count = type(self).__name__, len(plan.changed.market.items)
+        if self.relative is None and self.by is None and self.to is None:
+            raise DataError(f"{name} needs relative=, by= or to=.")
+        (scaled, relative), (shifted, by), (fixed, to) = (
+            plan.by_item({} if values is None else values, name) for values in (self.relative, self.by, self.to)
+        )
+        if (twice := 1 * scaled + shifted + fixed > 1).any():
+            items = np.array(plan.changed.market.items, object)[twice]
+            raise DataError(f"{name} changes {listing(items)} in two ways. Give each item one, or use two scenarios.")
+        if (relative < lowest).any():
+            raise DataError(f"{name}'s relative= is a fraction, so -0.1 is a 10% cut; {relative.min():g} is too low.")
+        return scaled | shifted | fixed, Affine(np.where(fixed, np.zeros(count), 1 + relative), by + to)
+
+    def _words(self, what: str) -> str:
+        styles = ((self.relative, "by {:+.4g}%", 100), (self.by, "by {:+.4g}", 1), (self.to, "to {}", None))
+        parts = [
+            f"{'every product' if item is None else item} {style.format(value if unit is None else value * unit)}"
+            for values, style, unit in styles
+            if values is not None
+            for item, value in (values.items() if isinstance(values, Mapping) else [(None, values)])
+        ]
+        return f"Change the {what} of {', '.join(parts) or 'nothing'}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class PriceChange(_Adjustment):
+    """Change prices. With supply, the named items are held at their new prices and all others respond.
+
+    Args:
+        relative: Fractions by item, so `{"dannon": 0.10}` is a 10% rise. One number applies to every product.
+        by: Amounts to add.
+        to: New prices.
+    """
+
+    def apply(self, plan: Plan) -> None:
+        named, change = self._affine(plan, lowest=-1)
+        plan.change(price=plan.changed.price.then(change), pinned=plan.changed.pinned | named)
+
+    def __str__(self) -> str:
+        return self._words("price")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CostChange(_Adjustment):
+    """Change marginal costs, with `relative`, `by` and `to` as in `PriceChange`. Needs supply."""
+
+    def apply(self, plan: Plan) -> None:
+        plan.require_supply("CostChange")
+        plan.change(cost=plan.changed.cost.then(self._affine(plan, lowest=-1)[1]))
+
+    def __str__(self) -> str:
+        return self._words("cost")
+
+
+@dataclass(frozen=True)
+class FeatureChange(_Adjustment):
+    """Change a feature of items, with `relative`, `by` and `to` as in `PriceChange`. Every term built from it follows.
+
+    A categorical feature takes `to` alone, as in `FeatureChange("size", to={"dannon": "large"})`.
+    """
+
+    feature: str
+
+    def apply(self, plan: Plan) -> None:
+        market = plan.changed.market
+        name = _feature_name(market, self.feature, "FeatureChange")
+        if name in market.features:
+            change = self._affine(plan)[1]
+            plan.change(market=market.replace(features=market.features | {name: change(market.features[name])}))
+            return
+        if self.to is None or self.relative is not None or self.by is not None:
+            raise DataError(f"{show(name)} holds categories, so FeatureChange can only set it with to=.")
+        products = [item for item, inside in zip(market.items, market.inside, strict=True) if inside]
+        features = dict(market.features)
+        for item, level in (self.to if isinstance(self.to, Mapping) else dict.fromkeys(products, self.to)).items():
+            indicators = _indicators(market, name)
+            chosen = position(level, indicators, f"{name} category", "FeatureChange")
+            is_item = np.arange(len(market.items)) == plan.item(item, "FeatureChange")
+            for index, key in enumerate(indicators.values()):
+                features[key] = np.where(is_item, float(index == chosen), features[key])
+        plan.change(market=market.replace(features=features))
+
+    def __str__(self) -> str:
+        return self._words(self.feature)
+
+
+@dataclass(frozen=True, init=False)
+class Remove(Scenario):
+    """Take items off the market: `Remove("hiland")`."""
+
+    items: tuple[Any, ...]
+
+    def __init__(self, *items: Any) -> None:
+        object.__setattr__(self, "items", _spread(items))
+
+    def apply(self, plan: Plan) -> None:
+        market = plan.changed.market
+        gone = np.isin(np.arange(len(market.items)), [plan.item(item, "Remove") for item in self.items])
+        plan.change(market=market.replace(available=market.available & ~gone))
+
+    def __str__(self) -> str:
+        return f"Remove {', '.join(map(str, self.items))}"
+
+
+@dataclass(frozen=True)
+class Introduce(Scenario):
+    """Add an item that starts as a copy of another: its intercept, nest, features and availability.
+
+    Args:
+        item: The new label.
+        like: The item to copy.
+        price: Held at this. Left out, it is the copy's price or, with supply, the price its firm would set.
+        features: Those that differ from the copy's.
+        firm: The owner, new or not; by default the copy's.
+        cost: The marginal cost; by default the copy's.
+    """
+
+    item: Any
+    _: KW_ONLY
+    like: Any
+    price: float | None = None
+    features: Mapping[str, Any] | None = None
+    firm: Any = None
+    cost: float | None = None
+
+    def apply(self, plan: Plan) -> None:
+        if match(self.item, plan.changed.market.items) is not None:
+            raise DataError(f"Introduce adds {show(self.item)}, which already exists. Give the new item a new label.")
+        source = position(self.like, plan.changed.market.items, "item", "Introduce")
+        if not plan.changed.market.inside[source]:
+            raise DataError(f"Introduce cannot copy {show(self.like)}, which is the outside good.")
+        # A copy of an item that an earlier scenario removed takes that item's place on the shelf.
+        offered = plan.baseline.market.available[:, source] | plan.changed.market.available[:, source]
+        plan.baseline = _with_copy(plan.baseline, source, self.item, np.zeros_like(offered))
+        plan.changed = _with_copy(plan.changed, source, self.item, offered)
+        for feature, value in (self.features or {}).items():
+            FeatureChange(feature, to={self.item: value}).apply(plan)
+        if self.price is not None:
+            PriceChange(to={self.item: self.price}).apply(plan)
+        if self.cost is not None:
+            CostChange(to={self.item: self.cost}).apply(plan)
+        if self.firm is not None:
+            firms = plan.require_supply("Introduce's firm=")
+            if match(self.firm, firms) is None:
+                firms.append(self.firm)
+            plan.changed.owner[-1] = _living_firm(plan, self.firm, "Introduce")
+
+    def __str__(self) -> str:
+        return f"Introduce {self.item}, like {self.like}" + ("" if self.price is None else f", at {self.price:g}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tax(Scenario):
+    """Tax sales; a negative tax is a subsidy. Without supply it is passed on in full. Prices include the tax.
+
+    Args:
+        per_unit: An amount by item, or one for every product.
+        rate: A fraction of the seller's price, by item or for every product.
+    """
+
+    per_unit: ByItem | None = None
+    rate: ByItem | None = None
+
+    def apply(self, plan: Plan) -> None:
+        if self.per_unit is None and self.rate is None:
+            raise DataError("Tax needs per_unit= or rate=.")
+        rate, amount = (plan.by_item({} if part is None else part, "Tax")[1] for part in (self.rate, self.per_unit))
+        if (rate <= -1).any():
+            raise DataError(f"Tax's rate= is a fraction, so 0.2 is 20%; {rate.min():g} is too low.")
+        tax = Affine(1 + rate, amount)
+        plan.change(tax=plan.changed.tax.then(tax), price=plan.changed.price.then(tax))
+
+    def __str__(self) -> str:
+        parts = [
+            f"{'every product' if item is None else item} {style.format(value * unit)}"
+            for values, style, unit in ((self.per_unit, "{:g} per unit", 1), (self.rate, "{:g}%", 100))
+            if values is not None
+            for item, value in (values.items() if isinstance(values, Mapping) else [(None, values)])
+        ]
+        return f"Tax {', '.join(parts)}"
+
+
+@dataclass(frozen=True, init=False)
+class Merger(Scenario):
+    """Put firms under one owner, who keeps the first one's name: `Merger("A", "B")`. Needs supply.
+
+    Args:
+        firms: Two or more.
+        cost_change: The fraction by which the merged firm's marginal costs change, so -0.05 is a 5% saving; or
+            such fractions by item.
+    """
+
+    firms: tuple[Any, ...]
+    cost_change: ByItem
+
+    def __init__(self, *firms: Any, cost_change: ByItem = 0.0) -> None:
+        object.__setattr__(self, "firms", _spread(firms))
+        object.__setattr__(self, "cost_change", cost_change)
+
+    def apply(self, plan: Plan) -> None:
+        plan.require_supply("Merger")
+        if len(self.firms) < 2:
+            raise DataError("Merger needs at least two firms, as in Merger('A', 'B').")
+        buyer, *bought = (_living_firm(plan, firm, "Merger") for firm in self.firms)
+        merged = np.isin(plan.changed.owner, [buyer, *bought])
+        plan.change(owner=np.where(merged, buyer, plan.changed.owner))
+        plan.absorbed |= set(bought) - {buyer}
+        changes = self.cost_change
+        if not isinstance(changes, Mapping):
+            market, fraction = plan.changed.market, number(changes, "cost_change=")
+            changes = {market.items[index]: fraction for index in np.flatnonzero(merged & market.available.any(axis=0))}
+        CostChange(relative=changes).apply(plan)
+
+    def __str__(self) -> str:
+        saving = self.cost_change
+        costs = "" if not saving else ", with cost changes" if isinstance(saving, Mapping) else f", costs {saving:+.1%}"
+        return f"Merge {' and '.join(map(str, self.firms))}{costs}"
+
+
+def _spread(labels: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(labels[0]) if len(labels) == 1 and isinstance(labels[0], list | tuple | set) else labels
+
+
+def _living_firm(plan: Plan, label: Any, asker: str) -> int:
+    index = position(label, plan.require_supply(asker), "firm", asker)
+    if index in plan.absorbed:
+        raise DataError(f"{asker} names {show(label)}, which an earlier merger absorbed. Name the firm that took it.")
+    return index
+
+
+def _indicators(market: Market, name: str) -> dict[str, str]:
+    """The 0/1 feature of each category of a categorical column."""
+    return {key[len(name) + 1 : -1]: key for key in market.features if key.startswith(f"{name}[") and key[-1] == "]"}
+
+
+def _feature_name(market: Market, wanted: str, asker: str) -> str:
+    names = {key if key[-1] != "]" else key[: key.index("[")]: key for key in market.features}
+    names = {name: key for name, key in names.items() if key == name or name not in ("control", "first_stage")}
+    names |= {wanted: wanted} if wanted in market.features else {}
+    if match(wanted, names) is None:
+        raise DataError(
+            f"{asker} names {show(wanted)}, which is not among the model's features ({listing(names, 20) or 'none'}). "
+            "To change prices, use PriceChange."
+        )
+    name = list(names)[position(wanted, names, "feature", asker)]
+    if market.features[names[name]].shape[1] == 1 < len(market.items):
+        raise DataError(
+            f"{show(name)} is the same for every item of a case, so it describes consumers, and {asker} cannot "
+            "change it. Edit the data, and compare fit.predict() before and after."
+        )
+    return name
+
+
+def _with_copy(economy: Economy, source: int, label: Any, offered: np.ndarray) -> Economy:
+    market = economy.market
+    columns = np.append(np.arange(len(market.items)), source)
+    market = market.replace(
+        items=(*market.items, label),
+        prices=market.prices[:, columns],
+        available=np.column_stack([market.available, offered]),
+        features={name: value[:, columns] if value.shape[1] > 1 else value for name, value in market.features.items()},
+        like=market.like[columns],
+    )
+    longer = Economy(market, *jax.tree.map(lambda values: values[columns], economy[1:]))
+    longer.pinned[-1] = False
+    return longer

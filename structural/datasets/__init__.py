@@ -1,0 +1,6 @@
+"""Real data by name, and simulated data with a known truth."""
+
+from structural.datasets.real import available, load
+from structural.datasets.simulated import coffee, simulate_choices
+
+__all__ = ["available", "coffee", "load", "simulate_choices"]

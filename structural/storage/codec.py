@@ -1,0 +1,132 @@
+"""Results as JSON and arrays.
+
+Loading builds only the classes listed here. Their field names are the file format: renaming one, or adding one
+without a default, needs a new format version and a migration.
+"""
+
+import dataclasses
+import datetime
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpyro.distributions import Distribution
+from numpyro.distributions.transforms import Transform
+
+from structural.choice import ChoiceData, ChoiceFit, Logit, MixedLogit, NestedLogit
+from structural.choice.control import FirstStage
+from structural.choice.design import Design
+from structural.choice.layout import Layout, Nests, Tastes
+from structural.choice.specification import Specification
+from structural.counterfactual import OptimalPrices, Outcome
+from structural.counterfactual.outcome import Quantity
+from structural.errors import DataError
+from structural.inference import ModelFit, Settings
+from structural.inference.estimates import Estimates, Variable
+from structural.results.checks import PredictiveCheck
+from structural.results.result import Finding
+from structural.storage.distributions import build_distribution, distribution_arguments
+from structural.tables.formulas import Encoding, Term
+
+_CLASSES: dict[str, Any] = {
+    cls.__name__: cls
+    for cls in (
+        *(Term, Encoding, Finding, PredictiveCheck, Settings, Variable, Estimates, ModelFit),
+        *(ChoiceData, FirstStage, Design, Nests, Tastes, Layout, Specification),
+        *(Logit, NestedLogit, MixedLogit, ChoiceFit, Quantity, Outcome, OptimalPrices),
+    )
+}
+
+
+class Encoder:
+    """Everything but a JSON scalar becomes `{kind: contents}`. Arrays are set aside in `arrays`."""
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+
+    def encode(self, value: Any) -> Any:
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            value = value.item()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if _CLASSES.get(type(value).__name__) is type(value):
+            fields = {field.name: self.encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+            return {"object": [type(value).__name__, fields]}
+        kind, parts = self._parts(value)
+        return {kind: parts if kind == "array" else [self.encode(part) for part in parts]}
+
+    def _parts(self, value: Any) -> tuple[str, Any]:
+        if isinstance(value, pd.DataFrame):
+            return "frame", [value.index, {name: value[name] for name in value.columns}]
+        if isinstance(value, pd.RangeIndex):
+            return "range", [value.start, value.stop, value.step, value.name]
+        if isinstance(value, pd.MultiIndex):
+            return "multi_index", [value.get_level_values(level) for level in range(value.nlevels)]
+        if isinstance(value, pd.Index):
+            return "index", [pd.Series(value), value.name]
+        if isinstance(value, pd.Series):
+            if isinstance(value.dtype, np.dtype) and value.dtype.kind != "O":
+                return "column", [value.to_numpy()]
+            codes, labels = pd.factorize(value)
+            order = value.cat.categories.tolist() if isinstance(value.dtype, pd.CategoricalDtype) else None
+            return "labels", [codes, labels.tolist(), order]
+        if isinstance(value, Distribution | Transform):
+            return "distribution", [type(value).__name__, distribution_arguments(value)]
+        if isinstance(value, datetime.date | np.datetime64):
+            return "date" if type(value) is datetime.date else "time", [str(value)]
+        if isinstance(value, pd.Period):
+            return "period", [str(value), value.freqstr]
+        if isinstance(value, pd.Interval):
+            return "interval", [value.left, value.right, value.closed]
+        if isinstance(value, Mapping):
+            return "mapping", list(value.items())
+        if isinstance(value, tuple | list | set | range):
+            return "tuple" if isinstance(value, tuple) else "list", value
+        if hasattr(value, "__array__"):
+            if (array := np.asarray(value)).dtype.kind == "O":
+                return "objects", [array.ravel().tolist(), array.shape]
+            self.arrays.append(array)
+            return "array", len(self.arrays) - 1
+        raise DataError(
+            f"A {type(value).__name__} in the data or the model cannot be saved. Use arrays, numbers and text."
+        )
+
+
+def _labels(codes: np.ndarray, labels: list[Any], order: list[Any] | None) -> pd.Series:
+    column = pd.Series(labels).reindex(codes).reset_index(drop=True)
+    return column if order is None else column.astype(pd.CategoricalDtype(order))
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "frame": lambda index, columns: pd.DataFrame(columns, pd.RangeIndex(len(index))).set_axis(index),
+    "range": lambda start, stop, step, name: pd.RangeIndex(start, stop, step, name=name),
+    "multi_index": lambda *levels: pd.MultiIndex.from_arrays(levels),
+    "index": lambda column, name: pd.Index(column, name=name),
+    "column": pd.Series,
+    "labels": _labels,
+    "distribution": build_distribution,
+    "date": datetime.date.fromisoformat,
+    "time": pd.Timestamp,
+    "period": pd.Period,
+    "interval": pd.Interval,
+    "mapping": lambda *pairs: dict(pairs),
+    "tuple": lambda *parts: parts,
+    "list": lambda *parts: list(parts),
+    "objects": lambda values, shape: np.array(values, object).reshape(shape),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Decoder:
+    read_array: Callable[[int], np.ndarray]
+
+    def decode(self, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        ((kind, parts),) = value.items()
+        if kind == "array":
+            return self.read_array(int(parts))
+        if kind == "object":
+            return _CLASSES[parts[0]](**{name: self.decode(part) for name, part in dict(parts[1]).items()})
+        return _BUILDERS[kind](*map(self.decode, parts))

@@ -1,0 +1,1 @@
+"""Study files, the HTML report and the command line."""
