@@ -84,7 +84,7 @@ class ChoiceData:
         if (np.diff(case_of_row) < 0).any():
             order = np.argsort(case_of_row, kind="stable")
             frame, case_of_row, item_of_row = frame.take(order), case_of_row[order], item_of_row[order]
-        starts = np.searchsorted(case_of_row, np.arange(len(cases) + 1, dtype=case_of_row.dtype))
+        starts = np.searchsorted(case_of_row, np.arange(len(cases) + 1, dtype=np.int32))
         data = cls(frame, cases, items.rename(column_name(frame, item, "item=")), starts, item_of_row)
         data._refuse_repeated_items(case_of_row)
         picked = None

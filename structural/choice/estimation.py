@@ -16,7 +16,7 @@ from structural.choice.simulated import SimulatedTerms, UserBlock, simulation_me
 from structural.errors import listing
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.chains import require_room_for_draws
-from structural.inference.covariance import Sample, covariance_of, first_stage_covariance
+from structural.inference.covariance import covariance_of, first_stage_covariance
 from structural.inference.estimates import Estimates
 from structural.inference.fits import posterior_findings
 from structural.inference.hierarchical import sample_hierarchy
@@ -24,6 +24,7 @@ from structural.inference.likelihood import AutodiffTerms, Likelihood
 from structural.inference.mle import maximize_likelihood
 from structural.inference.nuts import sample_nuts
 from structural.inference.program import Program
+from structural.inference.sampling import Sample
 from structural.inference.settings import Settings
 from structural.inference.starts import Gaussian, finite_start, has_finite_slope, laplace, posterior_slope
 from structural.inference.svi import fit_svi
@@ -61,23 +62,21 @@ def by_likelihood(
     metric = None
     if layout.tastes is None:
         many = len(problem.blocks[0]) > 16
-        likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many)
+        likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many, sample=sample)
         if not start:
             first, metric = _rough_maximum(problem, likelihood, first)
     else:
         blocks, counts = _user_blocks(problem, simulations, settings.seed, whole=False)
         pooled = _pooled_likelihood(problem)
-        likelihood = Likelihood(SimulatedTerms(layout), blocks, counts, layout.size, slopes=True)
+        likelihood = Likelihood(SimulatedTerms(layout), blocks, counts, layout.size, slopes=True, sample=sample)
         first = specification.vector(start, "start=", _from_pooled_logit(problem, pooled, spread))
-        likelihood.slope(first)
-        scores = likelihood.latest_scores()
-        metric = scores @ scores.T if scores.shape[1] > 2 * layout.size else None
+        metric = likelihood.outer_product(first) if likelihood.units > 2 * layout.size else None
 
     optimum = maximize_likelihood(
         likelihood, first, specification.names, settings, metric=metric, upper=layout.upper, held=layout.held
     )
     point, information = optimum.maximum.point, optimum.maximum.information
-    covariance, findings = covariance_of(optimum, settings.covariance, sample, layout.held)
+    covariance, findings = covariance_of(optimum, settings.covariance, layout.held)
     if (first_stage := specification.design.first_stage) is not None:
         error = point[layout.control] ** 2 * np.array(first_stage.covariance)
         covariance += first_stage_covariance(information, layout.held, error)
@@ -138,6 +137,8 @@ def by_posterior(problem: Problem, settings: Settings, replaced: Mapping[str, An
         findings += _nest_findings(problem, point, (flat > np.log(0.95)).mean(axis=0) * np.isfinite(layout.upper) > 0.5)
     else:
         findings += _nest_findings(problem, point, np.zeros(layout.size, bool))
+    if layout.tastes is None and problem.data.user_of_case is not None:
+        findings += _panel_findings(problem, point)
     solution = Solution(point, flat.reshape(shape), estimates, findings, statistics=posterior.statistics)
     if integrated:
         return _with_simulation_error(solution, problem, blocks, np.atleast_2d(np.cov(flat.T)), settings.seed)
@@ -171,12 +172,12 @@ def _rough_maximum(problem: Problem, likelihood: Likelihood, first: np.ndarray) 
     held = layout.held | (np.arange(layout.size) >= layout.coefficients)
     rough = maximize(sample.curvature, first, held=held, max_iterations=5)
     trusted = layout.nests is None and np.linalg.eigvalsh(rough.information[np.ix_(~held, ~held)])[0] > 0
-    return rough.point, rough.information * sum(likelihood.counts) / sum(sample.counts) if trusted else None
+    return rough.point, rough.information * likelihood.units / sample.units if trusted else None
 
 
 def _pooled_likelihood(problem: Problem) -> Likelihood:
     layout = dataclasses.replace(problem.specification.layout, tastes=None)
-    return Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=False)
+    return Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size)
 
 
 def _from_pooled_logit(problem: Problem, pooled: Likelihood, spread: np.ndarray) -> np.ndarray:
@@ -236,6 +237,25 @@ def _nest_findings(problem: Problem, point: np.ndarray, at_bound: np.ndarray) ->
         )
         return [Finding(message, problem=True)]
     return []
+
+
+def _panel_findings(problem: Problem, point: np.ndarray) -> list[Finding]:
+    """A posterior takes each choice as independent. Say so when a user's choices plainly are not."""
+    layout, data = problem.specification.layout, problem.data
+    assert data.users is not None
+    if layout.first_stage or not 2 * layout.size < len(data.users) < len(data.cases):
+        return []
+    sample = Sample(problem.scaled_weights, clusters=data.user_of_case)
+    likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, sample=sample)
+    likelihood.curvature(point)
+    products = likelihood.latest_products()
+    factor = inverse_root(products.by_observation)
+    inflation = np.sqrt(np.trace(factor.T @ products.by_cluster @ factor) / layout.size)
+    message = (
+        f"A user's choices resemble each other more than this model allows, so its intervals are too narrow, "
+        f"roughly {inflation:.1f} times. Use MixedLogit, or method='mle', whose errors are clustered by user."
+    )
+    return [Finding(message, problem=True)] if inflation > 1.5 else []
 
 
 def _with_simulation_error(

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 
 from structural.choice.data import ChoiceData
@@ -22,7 +23,7 @@ from structural.errors import DataError, listing, require_count, require_one_of,
 from structural.inference.predictive import prior_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
-from structural.numerics.precision import in_float64, to_device
+from structural.numerics.precision import in_float64, to_device, to_numpy
 from structural.results.checks import PredictiveCheck
 from structural.results.result import Finding
 from structural.tables.formulas import parse_formula
@@ -132,9 +133,11 @@ class ChoiceModel:
     @in_float64
     def prepare(self, data: ChoiceData) -> ModelData:
         """The arrays and priors that `numpyro_model` takes."""
-        problem = Problem(self.specify(data), data)
-        arrays = problem.model_data(problem.priors(self.priors or {}, problem.checked_spread(has_priors=True)))
-        return arrays._replace(cases=type(problem.cases)(*map(np.array, problem.cases)))
+        # NumPyro calls `numpyro_model` while tracing, when even work on constants would give tracers.
+        with jax.ensure_compile_time_eval():
+            problem = Problem(self.specify(data), data)
+            priors = problem.priors(self.priors or {}, problem.checked_spread(has_priors=True))
+            return to_numpy(ModelData(priors, problem.cases, problem.user_of_case, problem.demographics))
 
     def numpyro_model(self, data: ChoiceData | ModelData) -> None:
         """The model as a NumPyro function, of `ChoiceData` or (much faster) of `prepare(data)`.

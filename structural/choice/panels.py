@@ -15,10 +15,10 @@ from structural.choice.cases import Cases, column_differences
 from structural.choice.layout import Layout
 from structural.numerics.memory import require_memory
 
-# A strip's denominators are multiplied before one log is taken. Each is below items * exp(_HEADROOM), so the
-# product of _MAX_STRIP of them cannot overflow; and past exp(_HEADROOM), the chosen item's 1 is lost to rounding.
-_MAX_STRIP = 14
+# A strip's denominators are multiplied before one log is taken. Each is kept below items * exp(_HEADROOM), which
+# limits a strip's length; and past exp(_HEADROOM), the chosen item's 1 is lost to rounding in any case.
 _HEADROOM = 37.0
+_LOG_OF_LARGEST_FLOAT = 705.0
 
 
 class Strips(NamedTuple):
@@ -32,8 +32,9 @@ class Strips(NamedTuple):
 def cut_strips(layout: Layout, cases: Cases, user_of_case: np.ndarray) -> Strips:
     cases = Cases(*map(np.asarray, cases))
     counts = np.bincount(user_of_case)
+    longest = int(_LOG_OF_LARGEST_FLOAT / (_HEADROOM + np.log(len(cases.item))))
     # A strip costs about as much to start as one more case would.
-    length = min(range(1, _MAX_STRIP + 1), key=lambda length: (-(-counts // length)).sum() * (length + 1))
+    length = min(range(1, longest + 1), key=lambda length: (-(-counts // length)).sum() * (length + 1))
     per_user = -(-counts // length)
     order = np.argsort(user_of_case, kind="stable")
     rank = np.arange(order.size) - np.repeat(counts.cumsum() - counts, counts)

@@ -13,7 +13,6 @@ from structural.choice.design import Features
 from structural.choice.identification import check_identification
 from structural.choice.panels import Strips, cut_strips
 from structural.choice.priors import Priors, build_priors
-from structural.choice.program import ModelData
 from structural.choice.specification import Specification
 from structural.errors import DataError, listing
 
@@ -106,6 +105,3 @@ class Problem:
     def priors(self, replaced: Mapping[str, Any], spread: np.ndarray) -> Priors:
         case_values = np.asarray(self.cases.case_values)
         return build_priors(self.specification, replaced, spread, case_values, self.demographics)
-
-    def model_data(self, priors: Priors) -> ModelData:
-        return ModelData(priors, self.cases, self.user_of_case, self.demographics)

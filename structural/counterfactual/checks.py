@@ -72,7 +72,8 @@ def review(
         )
         findings.append(Finding(message, problem=True))
     elif has_prices and "price_lovers" in raw:
-        findings.append(Finding(f"At most {lovers[converged].max():.2%} of consumers like higher prices."))
+        most = lovers[converged].max()
+        findings.append(Finding(f"{f'At most {most:.3%} of' if most else 'No'} consumers like higher prices."))
     assumptions = []
     if surplus == "area":
         assumptions.append("The change in surplus is the area beside the demand curve; its level is not defined.")

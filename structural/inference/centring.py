@@ -15,7 +15,7 @@ import numpy as np
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from structural.numerics.cholesky import Matrices, inverse_cholesky, times, transposed_times
+from structural.numerics.cholesky import Matrices, inverse_cholesky, normal_from_noise, times, transposed_times
 
 Users = Float[Array, "taste user"]
 
@@ -70,19 +70,16 @@ class Centring(NamedTuple):
     """The map between residuals and users for one population."""
 
     population: Population
-    whitener: Float[Array, "taste taste"]
     precision: Matrices
     factor: Matrices
     offset: Users
 
     @classmethod
     def of(cls, population: Population, quadratic: Quadratic) -> "Centring":
-        whitener = solve_triangular(population.cholesky, jnp.eye(len(population.cholesky)), lower=True)
+        whitener = _whitener(population)
         precision = (whitener.T @ whitener)[..., None] + quadratic.information
         factor = inverse_cholesky(precision)
-        pull = quadratic.pull - times(quadratic.information, population.mean)
-        pull = pull - (quadratic.cross * population.fixed[:, None]).sum(axis=1)
-        return cls(population, whitener, precision, factor, times(factor, pull))
+        return cls(population, precision, factor, times(factor, _pull(population, quadratic)))
 
     def users(self, residuals: Users) -> Users:
         return self.population.mean + transposed_times(self.factor, self.offset + residuals)
@@ -90,18 +87,34 @@ class Centring(NamedTuple):
     def residuals(self, users: Users) -> Users:
         return times(self.factor, times(self.precision, users - self.population.mean)) - self.offset
 
-    def user_log_density(self, hierarchy: Hierarchy, residuals: Users, data: Any) -> Float[Array, " user"]:
-        """Each user's prior and likelihood, without the terms that the population alone decides."""
-        users = self.users(residuals)
-        prior = -((self.whitener @ (users - self.population.mean)) ** 2).sum(axis=0) / 2
-        return prior + hierarchy.user_log_likelihood(self.population.fixed, users, data)
 
-    def log_density(self, hierarchy: Hierarchy, residuals: Users, data: Any) -> Array:
-        """The joint density of the global parameters and the residuals."""
-        normaliser = residuals.shape[1] * jnp.log(jnp.abs(jnp.diag(self.whitener))).sum()
-        jacobian = jnp.log(jnp.diagonal(self.factor)).sum()
-        users = self.user_log_density(hierarchy, residuals, data).sum()
-        return self.population.log_prior + normaliser + jacobian + users
+def user_log_density(hierarchy: Hierarchy, population: Population, users: Users, data: Any) -> Float[Array, " user"]:
+    """Each user's prior and likelihood, without the terms that the population alone decides."""
+    prior = -((_whitener(population) @ (users - population.mean)) ** 2).sum(axis=0) / 2
+    return prior + hierarchy.user_log_likelihood(population.fixed, users, data)
+
+
+def joint_log_density(
+    hierarchy: Hierarchy, population: Population, quadratic: Quadratic, residuals: Users, data: Any
+) -> tuple[Array, Users]:
+    """The density of the global parameters and the residuals together, and the users that they make."""
+    whitener = _whitener(population)
+    pull = _pull(population, quadratic)
+    deviations, jacobian = normal_from_noise(whitener.T @ whitener, quadratic.information, pull, residuals)
+    users = population.mean + deviations
+    normaliser = residuals.shape[1] * jnp.log(jnp.abs(jnp.diag(whitener))).sum()
+    own = user_log_density(hierarchy, population, users, data).sum()
+    return population.log_prior + normaliser + jacobian + own, users
+
+
+def _whitener(population: Population) -> Float[Array, "taste taste"]:
+    return solve_triangular(population.cholesky, jnp.eye(len(population.cholesky)), lower=True)
+
+
+def _pull(population: Population, quadratic: Quadratic) -> Users:
+    """The stand-in's gradient at the population's mean."""
+    shared = (quadratic.cross * population.fixed[:, None]).sum(axis=1)
+    return quadratic.pull - times(quadratic.information, population.mean) - shared
 
 
 class Move(NamedTuple):

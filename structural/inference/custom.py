@@ -17,13 +17,14 @@ from structural.inference import predictive
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.binding import bind, missing_values_hint, plain_data
 from structural.inference.chains import require_room_for_draws
-from structural.inference.covariance import Sample, covariance_of
+from structural.inference.covariance import covariance_of
 from structural.inference.estimates import Estimates, Variable
 from structural.inference.fits import Fit, posterior_findings, subsample
 from structural.inference.likelihood import AutodiffTerms, Likelihood
 from structural.inference.mle import maximize_likelihood
 from structural.inference.nuts import sample_nuts
 from structural.inference.program import Program
+from structural.inference.sampling import Sample
 from structural.inference.settings import Settings
 from structural.inference.starts import finite_start, has_finite_slope
 from structural.inference.svi import fit_svi
@@ -213,7 +214,7 @@ def _maximum_likelihood(
 ) -> ModelFit:
     pointwise = _Observations(program)
     count = jax.eval_shape(pointwise, np.zeros(program.size), arrays).size
-    likelihood = Likelihood(AutodiffTerms(pointwise), [arrays], [count], program.size, slopes=False)
+    likelihood = Likelihood(AutodiffTerms(pointwise), [arrays], [count], program.size, sample=sample)
     first = np.zeros(program.size)
     if start:
         for name in start:
@@ -223,7 +224,7 @@ def _maximum_likelihood(
     rng = np.random.default_rng(settings.seed)
     first = finite_start(has_finite_slope(likelihood.slope), first, rng)
     optimum = maximize_likelihood(likelihood, first, program.names, settings)
-    covariance, findings = covariance_of(optimum, settings.covariance, sample)
+    covariance, findings = covariance_of(optimum, settings.covariance)
     point = optimum.maximum.point
     draws = asymptotic_draws(point, covariance, settings.chains * settings.kept, rng)
     estimates = Estimates.from_optimum(variables, report, point, covariance, draws.reshape(settings.chains, -1, point.size))

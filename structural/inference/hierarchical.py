@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from structural.inference.centring import Centring, Hierarchy, Quadratic, Users, hamiltonian_move, local_derivatives
+from structural.inference.centring import Centring, Hierarchy, Quadratic, Users, hamiltonian_move, joint_log_density, local_derivatives, user_log_density
 from structural.inference.chains import Chains, Posterior, require_room_for_draws
 from structural.inference.predictive import as_key, random_keys
 from structural.inference.settings import Settings
@@ -174,7 +174,7 @@ def _move_users(
     # An occasional short step frees a user who sits where the likelihood is much steeper than usual.
     steps = jnp.exp(log_steps) * jax.random.uniform(jitter_key, log_steps.shape, minval=0.4, maxval=1.3)
     move = hamiltonian_move(
-        lambda residuals: (centring.user_log_density(hierarchy, residuals, data), None),
+        lambda residuals: (user_log_density(hierarchy, centring.population, centring.users(residuals), data), None),
         residuals,
         steps,
         _USER_LEAPS,
@@ -192,8 +192,8 @@ def _transition(hierarchy: Hierarchy, state: _State, shared: tuple[Any, _Tuning]
     )
 
     def log_density(shift: Array) -> tuple[Array, Users]:
-        moved = Centring.of(hierarchy.population(state.position + tuning.root @ shift, data), tuning.quadratic)
-        return moved.log_density(hierarchy, residuals, data), moved.users(residuals)
+        population = hierarchy.population(state.position + tuning.root @ shift, data)
+        return joint_log_density(hierarchy, population, tuning.quadratic, residuals, data)
 
     step = jnp.exp(state.log_step)
     leaps = jnp.clip(jnp.round(_QUARTER_TURN / step), 2, _MAX_LEAPS).astype(int)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from structural.inference.sampling import BlockProducts, Sample, ScoreProducts
 from structural.numerics.compilation import compiled
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import map_threads
@@ -52,17 +53,34 @@ class AutodiffTerms:
 class Likelihood:
     """`terms` summed over equally shaped `blocks`, of which block `i` holds `counts[i]` units and then padding.
 
-    Blocks are added in order, so the number of threads changes nothing.
+    Blocks are added in order, so the number of threads changes nothing. With `slopes`, a second program gives
+    gradients alone, which repays its compilation only when the Hessian is slow.
     """
 
-    def __init__(self, terms: Terms, blocks: Sequence[Any], counts: Sequence[int], size: int, *, slopes: bool) -> None:
-        what = f"The scores of {sum(counts):,} observations and {size:,} parameters"
-        require_memory(3 * sum(counts) * size + 20 * size**2, what, "Use fewer parameters, or a sample of the data.")
-        self.blocks, self.counts = list(blocks), list(counts)
-        like = (np.zeros(size), self.blocks[0])
+    def __init__(
+        self,
+        terms: Terms,
+        blocks: Sequence[Any],
+        counts: Sequence[int],
+        size: int,
+        *,
+        slopes: bool = False,
+        sample: Sample | None = None,
+    ) -> None:
+        what = f"The derivatives of {sum(counts):,} observations in {size:,} parameters"
+        require_memory(8 * max(counts) * size + 4 * (len(blocks) + 5) * size**2, what, "Use fewer parameters.")
+        self.sample = sample or Sample()
+        self._parts = [
+            (block, slice(end - count, end)) for block, count, end in zip(blocks, counts, np.cumsum(counts), strict=True)
+        ]
+        like = (np.zeros(size), blocks[0])
         self._scores = compiled(type(terms).scores, terms, *like) if slopes else None
         self._curvature = compiled(type(terms).curvature, terms, *like)
-        self._last_scores: list[np.ndarray] = []
+        self._products: list[BlockProducts] = []
+
+    @property
+    def units(self) -> int:
+        return sum(units.stop - units.start for _, units in self._parts)
 
     @property
     def has_slope(self) -> bool:
@@ -70,29 +88,36 @@ class Likelihood:
 
     def every(self, step: int) -> "Likelihood":
         """The likelihood of every `step`-th block alone."""
-        sample = copy.copy(self)
-        sample.blocks, sample.counts = self.blocks[::step], self.counts[::step]
-        return sample
+        part = copy.copy(self)
+        part._parts = self._parts[::step]
+        return part
 
     def slope(self, point: np.ndarray) -> tuple[float, np.ndarray]:
-        return self._total(self._scores or self._curvature, point)[:2]
+        return self._total(self._scores or self._curvature, point, keep_products=False)[:2]
 
     def curvature(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        value, gradient, hessian = self._total(self._curvature, point)
+        value, gradient, hessian = self._total(self._curvature, point, keep_products=True)
         return value, gradient, -(hessian + hessian.T) / 2
 
-    def latest_scores(self) -> Float[np.ndarray, "parameter unit"]:
-        """The units' scores at the point that was evaluated last."""
-        return np.concatenate([part[:, :n] for part, n in zip(self._last_scores, self.counts, strict=True)], axis=1)
+    def latest_products(self) -> ScoreProducts:
+        """Those of the last call of `curvature`."""
+        return self.sample.combine(self._products)
 
-    def _total(self, program: Callable[..., Any], point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        def evaluate(block: Any) -> tuple[np.ndarray, ...]:
+    def outer_product(self, point: np.ndarray) -> np.ndarray:
+        """The BHHH stand-in for minus the Hessian, for terms whose `scores` are by unit."""
+        self._total(self._scores or self._curvature, point, keep_products=True)
+        return self.latest_products().by_observation
+
+    def _total(self, program: Callable[..., Any], point: np.ndarray, *, keep_products: bool) -> tuple[Any, Any, Any]:
+        def evaluate(part: tuple[Any, slice]) -> tuple[Any, ...]:
+            block, units = part
             value, scores, *hessian = map(np.asarray, program(point, block))
-            return scores, value.sum(), scores.sum(axis=1), *hessian
+            with np.errstate(invalid="ignore", over="ignore"):
+                products = self.sample.reduce(scores[:, : units.stop - units.start], units) if keep_products else None
+                return products, value.sum(), scores.sum(axis=1), *hessian
 
-        self._last_scores = []
+        products, *parts = zip(*map_threads(evaluate, self._parts), strict=True)
+        self._products = list(products) if keep_products else self._products
         with np.errstate(invalid="ignore", over="ignore"):
-            scores, *parts = zip(*map_threads(evaluate, self.blocks), strict=True)
             value, gradient, *hessian = (np.sum(part, axis=0) for part in parts)
-        self._last_scores = list(scores)
-        return float(value), gradient, hessian[0] if hessian else np.empty(0)
+        return float(value), gradient, hessian[0] if hessian else None

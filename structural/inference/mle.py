@@ -1,5 +1,6 @@
 """Maximum likelihood, with checks that the maximum exists and is unique."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from structural.errors import ConvergenceError, listing
 from structural.inference.likelihood import Likelihood
+from structural.inference.sampling import Sample, ScoreProducts
 from structural.inference.settings import Settings
 from structural.numerics.linear import dependent_columns
 from structural.numerics.maximize import Maximum, maximize
@@ -18,10 +20,12 @@ _USE_A_PRIOR = "or give them a prior and fit with method='mcmc' or method='svi'"
 
 @dataclass(frozen=True)
 class Optimum:
-    """A checked maximum, with the score of each unit there."""
+    """A checked maximum, with what its covariance needs."""
 
     maximum: Maximum
-    scores: np.ndarray
+    products: ScoreProducts
+    sample: Sample
+    units: int
     findings: tuple[Finding, ...]
 
 
@@ -50,7 +54,9 @@ def maximize_likelihood(
         )
     if not np.isfinite([maximum.value, maximum.information.sum()]).all():
         raise ConvergenceError("The likelihood is not finite at the starting values. Give others with start=.")
-    scores = likelihood.latest_scores()
+    if not maximum.converged:
+        maximum = dataclasses.replace(maximum, information=likelihood.curvature(maximum.point)[2])
+    products = likelihood.latest_products()
     labels, free = np.asarray(names), ~(held | maximum.at_bound)
     if maximum.converged or settings.max_steps is None:
         _require_peak(likelihood, maximum, labels, upper)
@@ -63,7 +69,7 @@ def maximize_likelihood(
             "maximum-likelihood estimates. Raise max_steps=, try other start= values, or simplify the model."
         )
         findings = [Finding(message, problem=True)]
-    return Optimum(maximum, scores, tuple(findings))
+    return Optimum(maximum, products, likelihood.sample, likelihood.units, tuple(findings))
 
 
 def _require_curvature(information: np.ndarray, names: np.ndarray) -> None:

@@ -12,6 +12,10 @@ import numpy as np
 
 from structural.numerics.precision import in_float64
 
+# On a CPU, XLA hands reductions to a library that is two to six times slower on arrays as small as ours, and that
+# has leaked memory in long chains. An unknown option is an error, so it is passed only to releases known to have it.
+_OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
+
 
 class Compiled:
     """A traced function whose compilation runs in the background. Safe to call from any thread."""
@@ -19,7 +23,7 @@ class Compiled:
     def __init__(self, lowered: jax.stages.Lowered) -> None:
         self.output = lowered.out_info
         pool = ThreadPoolExecutor(1)
-        self._executable = pool.submit(in_float64(lowered.compile))
+        self._executable = pool.submit(in_float64(lowered.compile), _OPTIONS if jax.default_backend() == "cpu" else {})
         pool.shutdown(wait=False)
 
     def wait(self) -> None:

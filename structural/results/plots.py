@@ -35,7 +35,7 @@ def new_figure(panels: int, height: float, *, columns: int = 3, width: float = 3
 def text(label: Any) -> str:
     """A label that Matplotlib prints as typed. It would read text between dollar signs as mathematics."""
     words = " / ".join(map(str, label)) if isinstance(label, tuple) else str(label)
-    return (words if len(words) <= 40 else words[:39] + "…").replace("$", r"\$")
+    return (words if len(words) <= 50 else words[:49] + "…").replace("$", r"\$")
 
 
 def interval_panel(panel: "Axes", labels: Sequence[Any], middle: Any, lower: Any, upper: Any, title: str) -> None:

@@ -118,4 +118,5 @@ def _integer_labels(values: np.ndarray) -> tuple[np.ndarray, pd.Index]:
     shifted = values.astype(np.int64, copy=False) - low if low else values
     present = np.zeros(high - low + 1, bool)
     present[shifted] = True
-    return (np.cumsum(present, dtype=np.int32) - 1)[shifted], pd.Index(np.flatnonzero(present) + low)
+    codes = (np.cumsum(present) - 1).astype(np.int16 if present.size < 2**15 else np.int32)
+    return codes[shifted], pd.Index(np.flatnonzero(present) + low)
