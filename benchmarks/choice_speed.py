@@ -67,7 +67,12 @@ def workload(job: str, folder: Path) -> pd.DataFrame:
         return data.to_long()[[*ELECTRICITY, "chosen", "case", "item", "user"]]
     table = choice.ChoiceData.from_wide(datasets.load("yogurt"), chosen="choice", user="id").to_long()
     brands = pd.get_dummies(table["item"], drop_first=True, dtype=float)
-    return table[["price", "feat"]].join(brands).join(table[["chosen", "case"]]).assign(item=table["item"].factorize()[0], user=table["user"])
+    return (
+        table[["price", "feat"]]
+        .join(brands)
+        .join(table[["chosen", "case"]])
+        .assign(item=table["item"].factorize()[0], user=table["user"])
+    )
 
 
 def ours(job: str, table: pd.DataFrame) -> Callable[[], dict[str, float]]:
@@ -124,7 +129,11 @@ def contest(who: str, job: str, folder: Path) -> None:
     result = run() | {"first": time.perf_counter() - began}
     # ru_maxrss would also count the parent's memory at the fork.
     status = Path("/proc/self/status")
-    peak = int(status.read_text().split("VmHWM:")[1].split()[0]) if status.exists() else resource.getrusage(0).ru_maxrss / 1024
+    peak = (
+        int(status.read_text().split("VmHWM:")[1].split()[0])
+        if status.exists()
+        else resource.getrusage(0).ru_maxrss / 1024
+    )
     if who == "structural":
         began = time.perf_counter()
         run()
@@ -169,7 +178,8 @@ def race(job: str, options: argparse.Namespace, folder: Path) -> None:
     speed = report.get("ess", 1.0) / report["first"]
     print(f"\n{JOBS[job]}\n{report.round(3).to_string()}")
     if len(report) > 1:
-        print(f"speed: {speed.iloc[0] / speed.iloc[1]:.1f}x; memory: {report['peak_gb'].iloc[0] / report['peak_gb'].iloc[1]:.2f}x")
+        memory = report["peak_gb"]
+        print(f"speed: {speed.iloc[0] / speed.iloc[1]:.2f}x; memory: {memory.iloc[0] / memory.iloc[1]:.2f}x")
 
 
 def main() -> None:

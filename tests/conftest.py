@@ -11,7 +11,9 @@ from hypothesis import HealthCheck, settings
 from structural import StructuralWarning, choice, datasets
 
 matplotlib.use("agg")
-settings.register_profile("quick", max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", max_examples=15, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("quick")
 
 ROOT = Path(__file__).parent.parent

@@ -100,7 +100,11 @@ def test_three_spellings_of_an_outside_good_agree(table):
     wide = widen(table).drop(columns=["price.a", "quality.a"])
     for model in (MODEL, choice.Logit("log(price) + quality")):
         expected = estimates(long_data(zeros, outside="a"), model)
-        for data in (long_data(blanks, outside="a"), long_data(table[~idle], outside="a"), wide_data(wide, outside="a")):
+        for data in (
+            long_data(blanks, outside="a"),
+            long_data(table[~idle], outside="a"),
+            wide_data(wide, outside="a"),
+        ):
             assert_same(estimates(data, model), expected)
 
 
@@ -137,14 +141,29 @@ def changed(table, rows, **values):
 
 
 BAD_DATA = {
-    "no choice": (lambda t: long_data(changed(t, t["case"].isin([3, 9]), chosen=0)), r"'chosen' marks none in 2 of 600.*case = 3, 9"),
-    "two choices": (lambda t: long_data(changed(t, t["case"] == 5, chosen=1)), r"several in 1 of 600 cases \(case = 5\)"),
+    "no choice": (
+        lambda t: long_data(changed(t, t["case"].isin([3, 9]), chosen=0)),
+        r"'chosen' marks none in 2 of 600.*case = 3, 9",
+    ),
+    "two choices": (
+        lambda t: long_data(changed(t, t["case"] == 5, chosen=1)),
+        r"several in 1 of 600 cases \(case = 5\)",
+    ),
     "odd flag": (lambda t: long_data(changed(t, 2, chosen=2)), r"'chosen' should hold 1/0.*2\.0"),
     "repeated row": (lambda t: long_data(pd.concat([t, t.iloc[[9]]])), r"more than once.*case = 2; item = 'b'"),
-    "missing price": (lambda t: long_data(changed(t, 9, price=np.nan)), r"'price' is missing.*1 of 2,400 rows \(case = 2"),
+    "missing price": (
+        lambda t: long_data(changed(t, 9, price=np.nan)),
+        r"'price' is missing.*1 of 2,400 rows \(case = 2",
+    ),
     "infinite feature": (lambda t: long_data(changed(t, 9, quality=np.inf)), r"'quality' is missing or infinite"),
-    "text in a number": (lambda t: long_data(changed(t, 9, quality="1.2.3x")), r"'quality' should hold numbers.*1\.2\.3x"),
-    "currency signs": (lambda t: long_data(t.assign(quality="$" + t["price"].round(1).astype(str))), "should hold numbers"),
+    "text in a number": (
+        lambda t: long_data(changed(t, 9, quality="1.2.3x")),
+        r"'quality' should hold numbers.*1\.2\.3x",
+    ),
+    "currency signs": (
+        lambda t: long_data(t.assign(quality="$" + t["price"].round(1).astype(str))),
+        "should hold numbers",
+    ),
     "missing user": (lambda t: long_data(changed(t, 9, user=np.nan)), r"'user' is missing"),
     "two users": (lambda t: long_data(changed(t, 9, user=77)), r"'user' differs between the rows of 1 of 600"),
     "unknown column": (lambda t: long_data(t, price="prise"), r"price= names the column 'prise'.*Did you mean 'price'"),
@@ -152,17 +171,32 @@ BAD_DATA = {
     "no rows": (lambda t: long_data(t.iloc[:0]), "no rows"),
     "a path": (lambda t: long_data("choices.csv"), "read_table"),
     "negative weight": (lambda t: long_data(t.assign(w=t["case"] - 1), weight="w"), r"zero or more.*'w'.*case = 0"),
-    "chosen unavailable": (lambda t: long_data(t.assign(on=t["case"] != 4), available="on"), r"unavailable by 'on'.*case = 4"),
+    "chosen unavailable": (
+        lambda t: long_data(t.assign(on=t["case"] != 4), available="on"),
+        r"unavailable by 'on'.*case = 4",
+    ),
     "constant in case": (lambda t: long_data(t.assign(quality=t["user"])), r"'quality' never differs"),
     "collinear": (lambda t: long_data(t.assign(quality=3 * t["price"] + 1)), r"'price', 'quality' are collinear"),
-    "like an intercept": (lambda t: long_data(t.assign(quality=t["item"] == "c")), r"'quality', 'intercept\[c\]' are collinear"),
-    "perfect dummy": (lambda t: long_data(t.assign(quality=t["chosen"] * (t["case"] < 5))), r"'quality' predicts.*prior"),
-    "never chosen": (lambda t: long_data(t[~t["case"].isin(t.query("item == 'a' and chosen == 1")["case"])]), "'a' is never chosen"),
+    "like an intercept": (
+        lambda t: long_data(t.assign(quality=t["item"] == "c")),
+        r"'quality', 'intercept\[c\]' are collinear",
+    ),
+    "perfect dummy": (
+        lambda t: long_data(t.assign(quality=t["chosen"] * (t["case"] < 5))),
+        r"'quality' predicts.*prior",
+    ),
+    "never chosen": (
+        lambda t: long_data(t[~t["case"].isin(t.query("item == 'a' and chosen == 1")["case"])]),
+        "'a' is never chosen",
+    ),
     "wide gap": (lambda t: wide_data(changed(widen(t), 7, **{"quality.c": np.nan})), r"case = 7\): see 'quality.c'"),
-    "wide column absent": (lambda t: wide_data(widen(t).drop(columns="quality.c")), "quality of c, which has no column"),
+    "wide column absent": (
+        lambda t: wide_data(widen(t).drop(columns="quality.c")),
+        "quality of c, which has no column",
+    ),
     "wide stray choice": (lambda t: wide_data(changed(widen(t), 7, pick="e")), r"'pick' holds 'e' in 1 of 600"),
     "wide wrong sep": (lambda t: wide_data(widen(t, "_")), "Check sep="),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", BAD_DATA)
@@ -185,8 +219,11 @@ BAD_MODELS = [
     (lambda: choice.NestedLogit("price", {"x": list("abcd")}), "not all"),
     (lambda: choice.MixedLogit("price", {"price": "lognormall"}), "Did you mean 'lognormal'"),
     (lambda: choice.MixedLogit("price", {"quality": "normal"}), "random= names the coefficient 'quality'"),
-    (lambda: choice.MixedLogit("price", {"price": "normal"}, demographics={"price": ["case"]}), "changes between the choices"),
-]  # fmt: skip
+    (
+        lambda: choice.MixedLogit("price", {"price": "normal"}, demographics={"price": ["case"]}),
+        "changes between the choices",
+    ),
+]
 
 
 @pytest.mark.parametrize(("build", "message"), BAD_MODELS)

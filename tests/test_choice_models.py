@@ -63,12 +63,16 @@ def test_correlated_tastes_with_demographics_are_recovered(method):
 
 def test_the_simulator_draws_from_the_textbook_nested_logit():
     table = datasets.simulate_choices(NESTED, NESTED_TRUTH, users=40_000, cases=1)
-    utility = (-1.2 * table["price"] + 0.7 * table["quality"]).to_numpy().reshape(-1, 2, 2) + np.array([[0, 0.3], [-0.4, 0.1]])
+    utility = (-1.2 * table["price"] + 0.7 * table["quality"]).to_numpy().reshape(-1, 2, 2) + np.array(
+        [[0, 0.3], [-0.4, 0.1]]
+    )
     scale = np.array([0.5, 0.7])
     within = softmax(utility / scale[:, None], axis=2)
     expected = (softmax(scale * logsumexp(utility / scale[:, None], axis=2), axis=1)[..., None] * within).ravel()
     fifths = pd.qcut(expected, 5, labels=False)
-    np.testing.assert_allclose(table["chosen"].groupby(fifths).mean(), pd.Series(expected).groupby(fifths).mean(), atol=0.008)
+    np.testing.assert_allclose(
+        table["chosen"].groupby(fifths).mean(), pd.Series(expected).groupby(fifths).mean(), atol=0.008
+    )
 
 
 @given(seed=st.integers(0, 10_000), size=st.sampled_from([1.0, 30.0, 2000.0]))
@@ -80,7 +84,9 @@ def test_nests_with_lambda_one_are_plain_logit(seed, size):
         plain, nested = logit(utility, available), nested_logit(utility, available, nest, np.ones(3))
         for left, right in zip(plain, nested, strict=True):
             np.testing.assert_allclose(left, right, rtol=1e-9, atol=1e-9)
-        np.testing.assert_allclose(plain.probabilities, softmax(np.where(available, utility, -np.inf), axis=0), atol=1e-12)
+        np.testing.assert_allclose(
+            plain.probabilities, softmax(np.where(available, utility, -np.inf), axis=0), atol=1e-12
+        )
 
 
 def test_lambda_is_bounded_unless_freed():
@@ -101,7 +107,9 @@ def test_lambda_is_bounded_unless_freed():
 def ragged_problem():
     table = datasets.simulate_choices(RICH, RICH_TRUTH, users=9, cases=40)
     rng = np.random.default_rng(0)
-    table = table[(table["case"] % 40 < 1 + 4 * table["user"]) & ((table["chosen"] == 1) | (rng.random(len(table)) > 0.2))]
+    table = table[
+        (table["case"] % 40 < 1 + 4 * table["user"]) & ((table["chosen"] == 1) | (rng.random(len(table)) > 0.2))
+    ]
     data = long_data(table)
     return Problem(RICH.specify(data), data)
 
@@ -115,7 +123,7 @@ def test_the_fast_likelihoods_equal_the_numpyro_model_and_its_derivatives(ragged
     def given_noise(vector, noise):
         normals = layout.taste_means(vector, problem.demographics) + layout.cholesky(vector) @ noise
         model = choice_distribution(layout, vector, problem.cases, normals, problem.user_of_case)
-        return jax.ops.segment_sum(model.log_prob(problem.cases.item[0]), problem.user_of_case), normals
+        return jax.ops.segment_sum(model.log_prob(problem.cases.item[0]), problem.user_of_case, 9), normals
 
     def slow(vector):
         by_node = jax.vmap(lambda noise: given_noise(vector, noise)[0])(block.nodes.transpose(2, 1, 0))
@@ -154,12 +162,17 @@ def test_the_public_model_runs_in_plain_numpyro(table):
     np.testing.assert_allclose(sampler.get_samples()["parameters"].mean(axis=0), fit.point, atol=0.05)
     with jax.enable_x64(True):
         trace = log_density(LOGIT.numpyro_model, (LOGIT.prepare(data),), {}, {"coefficients": fit.point})[1]
-        assert float(trace["choice"]["fn"].log_prob(trace["choice"]["value"]).sum()) == pytest.approx(fit.log_likelihood)
+        assert float(trace["choice"]["fn"].log_prob(trace["choice"]["value"]).sum()) == pytest.approx(
+            fit.log_likelihood
+        )
 
 
 @pytest.mark.parametrize("method", ["mle", "mcmc"])
 def test_a_very_long_history_does_not_underflow(method):
-    model, truth = choice.MixedLogit("price + quality | 0", {"quality": "normal"}), {"price": -1, "quality": 0.5, "sd[quality]": 0.5}
+    model, truth = (
+        choice.MixedLogit("price + quality | 0", {"quality": "normal"}),
+        {"price": -1, "quality": 0.5, "sd[quality]": 0.5},
+    )
     table = datasets.simulate_choices(model, truth, users=60, cases=1200)
     assert_recovers(model.fit(long_data(table[(table["user"] == 0) | (table["case"] % 1200 < 10)]), method), truth)
 
@@ -167,7 +180,9 @@ def test_a_very_long_history_does_not_underflow(method):
 def test_one_choice_per_user_and_a_taste_with_no_spread():
     model = choice.MixedLogit("price + quality | 0", {"price": "normal", "quality": "normal"})
     truth = {"price": -1, "quality": 1.0, "sd[price]": 0.0, "sd[quality]": 1.0}
-    fit = model.fit(long_data(datasets.simulate_choices(model, truth, users=3000, cases=1), user=None), "mle", simulations=100)
+    fit = model.fit(
+        long_data(datasets.simulate_choices(model, truth, users=3000, cases=1), user=None), "mle", simulations=100
+    )
     assert_recovers(fit, truth)
     assert 0 <= fit.summary().loc["sd[price]", "lower"] < 0.1
 
@@ -204,7 +219,9 @@ def test_many_blocks_give_the_answer_of_one(table, monkeypatch):
 def test_asymptotic_draws_have_the_reported_spread(yogurt_logit, mixed_fit):
     for fit in (yogurt_logit, mixed_fit):
         draws = az.summary(fit.idata, kind="stats", round_to=8)
-        np.testing.assert_allclose(draws.loc[fit.summary().index, "sd"].astype(float), fit.summary()["std_error"], rtol=2e-3)
+        np.testing.assert_allclose(
+            draws.loc[fit.summary().index, "sd"].astype(float), fit.summary()["std_error"], rtol=2e-3
+        )
 
 
 def test_every_prior_can_be_replaced(table):
@@ -214,7 +231,7 @@ def test_every_prior_can_be_replaced(table):
     summary = dataclasses.replace(MIXED, correlated=True).fit(long_data(table), priors=priors).summary()["estimate"]
     expected = {"log_mean[price]": 1, "intercept[b]": 0, "intercept[d]": -3, "sd[quality]": 2, "log_sd[price]": 0.5}
     np.testing.assert_allclose(summary[[*expected, "corr[price, quality]"]], [*expected.values(), 0], atol=0.01)
-    for bad, message in (({"prise": dist.Normal()}, "Did you mean"), ({"sd": dist.Normal()}, "cannot be negative")):
+    for bad, message in (({"qualty": dist.Normal()}, "Did you mean"), ({"sd": dist.Normal()}, "cannot be negative")):
         with pytest.raises(DataError, match=message):
             MIXED.fit(long_data(table), priors=bad)
 
@@ -231,7 +248,9 @@ def test_a_posterior_that_ignores_the_panel_says_so(yogurt):
         assert "resemble each other" in choice.Logit("price + feat").fit(yogurt, "svi").diagnostics()
 
 
-@pytest.mark.parametrize(("model", "method"), [(LOGIT, "mle"), (LOGIT, "mcmc"), (MIXED, "mle"), (MIXED, "svi"), (MIXED, "mcmc")])
+@pytest.mark.parametrize(
+    ("model", "method"), [(LOGIT, "mle"), (LOGIT, "mcmc"), (MIXED, "mle"), (MIXED, "svi"), (MIXED, "mcmc")]
+)
 def test_a_second_fit_compiles_nothing_and_a_seed_repeats(model, method):
     first, second = (long_data(datasets.simulate_choices(MIXED, MIXED_TRUTH, users=50, seed=seed)) for seed in (0, 1))
     options = {"warmup": 50, "draws": 50, "simulations": 50, "max_steps": 50}
@@ -247,7 +266,9 @@ def test_a_second_fit_compiles_nothing_and_a_seed_repeats(model, method):
 
 def test_each_users_coefficient_matches_quadrature():
     model = choice.MixedLogit("price + quality | 0", {"price": "-lognormal"})
-    table = datasets.simulate_choices(model, {"log_mean[price]": 0.3, "log_sd[price]": 0.7, "quality": 1}, users=300, cases=8)
+    table = datasets.simulate_choices(
+        model, {"log_mean[price]": 0.3, "log_sd[price]": 0.7, "quality": 1}, users=300, cases=8
+    )
     fit = model.fit(long_data(table), "mle")
     own = fit.user_coefficients(draws=4000)
     features = table[["price", "quality"]].to_numpy().reshape(300, 8, 4, 2)[:25]

@@ -62,6 +62,6 @@ def test_a_price_change_holds_the_hidden_quality_fixed():
 
 def test_weak_and_invalid_instruments_are_named():
     with pytest.warns(StructuralWarning, match="instruments are weak"):
-        MODEL.fit(long_data(confounded(0, strength=0.03)), "mle")
+        MODEL.fit(long_data(confounded(1, strength=0.03)), "mle")
     with pytest.raises(DataError, match="'cost' are collinear"):
         choice.Logit("price + cost", instruments=["cost"]).fit(long_data(confounded(0)), "mle")

@@ -40,8 +40,9 @@ def nested_fit():
 
 @pytest.fixture(scope="module")
 def interacted_fit():
-    model = choice.Logit("price + price:income + quality")
-    truth = {"price": -2, "price:income": 0.2, "quality": 0.7} | {f"intercept[{item}]": 2.5 for item in "abcd"}
+    model = choice.Logit("price + price:income + quality | income")
+    truth = {"price": -2, "price:income": 0.2, "quality": 0.7}
+    truth |= {f"{term}[{item}]": value for term, value in (("intercept", 2.5), ("income", 0.1)) for item in "abcd"}
     return model.fit(long_data(datasets.simulate_choices(model, truth, outside="none"), outside="none"), "mle")
 
 
@@ -138,7 +139,9 @@ def test_an_item_replaced_by_its_copy_changes_nothing(any_fit):
     fit, outside = any_fit
     summary = at_point(fit, cf.Remove("b"), cf.Introduce("new", like="b"), supply=SEPARATE, **outside).summary()
     for quantity in ("price", "share", "profit"):
-        assert summary.loc[(quantity, "new"), "counterfactual"] == pytest.approx(summary.loc[(quantity, "b"), "baseline"])
+        assert summary.loc[(quantity, "new"), "counterfactual"] == pytest.approx(
+            summary.loc[(quantity, "b"), "baseline"]
+        )
     assert summary.loc[("welfare", "all"), "change"] == pytest.approx(0, abs=1e-9)
 
 
@@ -151,7 +154,9 @@ def test_an_entrant_lowers_prices_and_a_stated_price_is_held(yogurt_logit):
 
 
 def test_rivals_respond_to_a_pinned_price(yogurt_logit):
-    summary = at_point(yogurt_logit, cf.PriceChange(relative={"dannon": 0.1}), supply=SUPPLY, outside_share=0.5).summary(relative=True)
+    summary = at_point(
+        yogurt_logit, cf.PriceChange(relative={"dannon": 0.1}), supply=SUPPLY, outside_share=0.5
+    ).summary(relative=True)
     assert summary.loc[("price", "dannon"), "change"] == pytest.approx(0.1)
     assert (summary.loc["price", "change"].drop("dannon") > 0).all()
 
@@ -170,9 +175,15 @@ def test_taxes_act_as_costs_and_their_revenue_counts_as_welfare(yogurt_logit):
 def test_given_costs_and_margins_set_the_baseline(yogurt_logit):
     recovered = at_point(yogurt_logit, supply=SUPPLY, outside_share=0.5)
     prices, costs = recovered.summary().loc["price", "baseline"], recovered.costs()["estimate"]
-    same = cf.Bertrand(FIRMS, costs={"dannon": costs["dannon"]}, margins={"hiland": 1 - costs["hiland"] / prices["hiland"]})
-    pd.testing.assert_frame_equal(at_point(yogurt_logit, supply=same, outside_share=0.5).summary(), recovered.summary(), atol=1e-9)
-    cheaper = at_point(yogurt_logit, supply=cf.Bertrand(FIRMS, costs=costs - 1), outside_share=0.5).summary().loc["price"]
+    same = cf.Bertrand(
+        FIRMS, costs={"dannon": costs["dannon"]}, margins={"hiland": 1 - costs["hiland"] / prices["hiland"]}
+    )
+    pd.testing.assert_frame_equal(
+        at_point(yogurt_logit, supply=same, outside_share=0.5).summary(), recovered.summary(), atol=1e-9
+    )
+    cheaper = (
+        at_point(yogurt_logit, supply=cf.Bertrand(FIRMS, costs=costs - 1), outside_share=0.5).summary().loc["price"]
+    )
     assert (cheaper["baseline"] < prices - 0.5).all()
     np.testing.assert_allclose(cheaper["change"], 0, atol=1e-9)
 
@@ -190,7 +201,9 @@ def test_a_categorical_feature_can_be_set(table):
     table["size"] = np.random.default_rng(0).choice(["small", "medium", "large"], len(table))
     fit = choice.Logit("price + size").fit(long_data(table), "mle")
     shares = at_point(fit, cf.FeatureChange("size", to={"a": "small"})).summary().loc["share", "counterfactual"]
-    np.testing.assert_allclose(shares, fit.predict(long_data(table.assign(size=table["size"].mask(table["item"] == "a", "small")))).mean())
+    np.testing.assert_allclose(
+        shares, fit.predict(long_data(table.assign(size=table["size"].mask(table["item"] == "a", "small")))).mean()
+    )
     with pytest.raises(DataError, match="category 'huge'"):
         at_point(fit, cf.FeatureChange("size", to={"a": "huge"}))
 
@@ -198,7 +211,10 @@ def test_a_categorical_feature_can_be_set(table):
 def test_surplus_with_a_curved_price_term_is_the_area_beside_demand(table):
     fit = choice.Logit("log(price) + quality").fit(long_data(table), "mle")
     surplus = at_point(fit, cf.PriceChange(by={"a": 0.5})).summary().loc[("consumer_surplus", "all")]
-    steps = [at_point(fit, cf.PriceChange(by={"a": by})).summary().loc[("share", "a"), "counterfactual"] for by in np.linspace(0, 0.5, 21)]
+    steps = [
+        at_point(fit, cf.PriceChange(by={"a": by})).summary().loc[("share", "a"), "counterfactual"]
+        for by in np.linspace(0, 0.5, 21)
+    ]
     assert surplus["change"] == pytest.approx(-np.trapezoid(steps, dx=0.025), rel=1e-3)
     assert np.isnan(surplus["baseline"])
     with pytest.warns(StructuralWarning, match="Surplus is not reported"):
@@ -262,7 +278,9 @@ def test_questions_without_an_answer_are_refused_before_compiling(yogurt_logit, 
 def test_another_scenario_reuses_the_program_and_opens_everywhere(yogurt_logit):
     cf.evaluate(yogurt_logit, cf.Merger("A", "B"), supply=SUPPLY, outside_share=0.6)
     with compilations() as seen:
-        outcome = cf.evaluate(yogurt_logit, cf.Tax(rate=0.1), cf.Remove("hiland"), supply=SUPPLY, outside_share=0.7, draws=300)
+        outcome = cf.evaluate(
+            yogurt_logit, cf.Tax(rate=0.1), cf.Remove("hiland"), supply=SUPPLY, outside_share=0.7, draws=300
+        )
     assert not seen
     assert list(outcome.summary().columns) == ["baseline", "counterfactual", "change", "change_lower", "change_upper"]
     assert outcome.idata.posterior["price"].shape == (1, 300, 1, 3, 4)
@@ -287,15 +305,28 @@ def test_optimal_prices_maximise_expected_profit_within_bounds(yogurt_logit):
     best = cf.optimal_prices(yogurt_logit, list(costs), costs, **options).prices
 
     def expected_profit(prices):
-        outcome = cf.evaluate(yogurt_logit, cf.PriceChange(to=prices.to_dict()), at=yogurt_logit.market().at_means(), **options)
-        shares = outcome.idata.posterior["share"].sel(world="counterfactual", item=list(costs)).mean(["chain", "draw", "market"])
+        outcome = cf.evaluate(
+            yogurt_logit, cf.PriceChange(to=prices.to_dict()), at=yogurt_logit.market().at_means(), **options
+        )
+        shares = (
+            outcome.idata.posterior["share"]
+            .sel(world="counterfactual", item=list(costs))
+            .mean(["chain", "draw", "market"])
+        )
         return (prices - pd.Series(costs)) @ shares.to_numpy()
 
-    assert all(expected_profit(best + step) < expected_profit(best) for step in 0.002 * np.vstack([np.eye(2), -np.eye(2)]))
-    alone, beside = (cf.optimal_prices(yogurt_logit, ["dannon"], costs, portfolio=own, **options) for own in ([], ["yoplait"]))
+    assert all(
+        expected_profit(best + step) < expected_profit(best) for step in 0.002 * np.vstack([np.eye(2), -np.eye(2)])
+    )
+    alone, beside = (
+        cf.optimal_prices(yogurt_logit, ["dannon"], costs, portfolio=own, **options) for own in ([], ["yoplait"])
+    )
     assert beside.prices["dannon"] > alone.prices["dannon"] + 0.3
     with pytest.warns(StructuralWarning, match="at a bound"):
-        assert cf.optimal_prices(yogurt_logit, ["dannon"], costs, bounds={"dannon": (8, 9)}, **options).prices["dannon"] == 8
+        assert (
+            cf.optimal_prices(yogurt_logit, ["dannon"], costs, bounds={"dannon": (8, 9)}, **options).prices["dannon"]
+            == 8
+        )
     with pytest.raises(DataError, match="marginal cost of 'hiland'"):
         cf.optimal_prices(yogurt_logit, ["hiland"], costs, **options)
     with pytest.raises(DataError, match="needs an outside good"):
@@ -322,6 +353,8 @@ def test_a_users_own_demand_gets_the_textbook_merger():
         demand.cross = cross
         summary = at_point(fit, cf.Merger(1, 2), supply=supply, demand=demand, at=market).summary()
         before, after = 12 / (2 - cross), 5 / (1 - cross) + 1
-        np.testing.assert_allclose(summary.loc[("price", "x"), ["baseline", "counterfactual"]], [before, after], rtol=1e-6)
+        np.testing.assert_allclose(
+            summary.loc[("price", "x"), ["baseline", "counterfactual"]], [before, after], rtol=1e-6
+        )
         area = (after - before) * (20 - (1 - cross) * (before + after))
         assert summary.loc[("consumer_surplus", "all"), "change"] == pytest.approx(-area, rel=1e-5)

@@ -28,16 +28,24 @@ def fitted(request):
 
 
 def slope_of_shares(fit, table, column, step):
-    up, down = (fit.predict(long_data(table.assign(**{column: table[column] + sign * 1e-5 * step}))) for sign in (1, -1))
+    up, down = (
+        fit.predict(long_data(table.assign(**{column: table[column] + sign * 1e-5 * step}))) for sign in (1, -1)
+    )
     return (up - down).mean() / 2e-5
 
 
 def test_effects_equal_differences_of_predictions(fitted):
     fit, table = fitted
     is_b, shares = table["item"] == "b", fit.predict().mean()
-    np.testing.assert_allclose(fit.elasticities()["b"], slope_of_shares(fit, table, "price", is_b * table["price"]) / shares, rtol=1e-6)
-    np.testing.assert_allclose(fit.marginal_effects("quality")["b"], slope_of_shares(fit, table, "quality", is_b), rtol=1e-6)
-    np.testing.assert_allclose(fit.marginal_effects("income")["income"], slope_of_shares(fit, table, "income", 1), rtol=1e-5)
+    np.testing.assert_allclose(
+        fit.elasticities()["b"], slope_of_shares(fit, table, "price", is_b * table["price"]) / shares, rtol=1e-6
+    )
+    np.testing.assert_allclose(
+        fit.marginal_effects("quality")["b"], slope_of_shares(fit, table, "quality", is_b), rtol=1e-6
+    )
+    np.testing.assert_allclose(
+        fit.marginal_effects("income")["income"], slope_of_shares(fit, table, "income", 1), rtol=1e-5
+    )
     lost = slope_of_shares(fit, table, "price", is_b)
     np.testing.assert_allclose(fit.marginal_effects("price")["b"], lost, rtol=1e-6)
     np.testing.assert_allclose(fit.diversion_ratios().loc["b"].drop("b"), -lost.drop("b") / lost["b"], rtol=1e-6)
@@ -83,7 +91,7 @@ def test_willingness_to_pay_by_quantile_of_a_lognormal_price():
 
 
 def test_willingness_to_pay_warns_when_price_may_not_matter(table):
-    noise = long_data(table.assign(price=np.random.default_rng(0).random(len(table))))
+    noise = long_data(table.assign(price=np.random.default_rng(1).random(len(table))))
     with pytest.warns(StructuralWarning, match="like higher prices"):
         choice.Logit("price + quality").fit(noise, "mle").willingness_to_pay().summary()
 

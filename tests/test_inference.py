@@ -177,15 +177,17 @@ def test_r_hat_and_ess_match_arviz():
     assert ess[0] == pytest.approx(float(az.ess(draws[..., 0])), rel=0.03)
 
 
-def run_script(body, **options):
-    setup = """
+def run_script(body, first=""):
+    setup = f"""
+        import os, signal
+        {first}
         from structural import choice, datasets
-        model = choice.MixedLogit("price | 0", {"price": "normal"})
-        table = datasets.simulate_choices(model, {"price": -1, "sd[price]": 0.5}, users=100)
+        model = choice.MixedLogit("price | 0", dict(price="normal"))
+        table = datasets.simulate_choices(model, {{"price": -1, "sd[price]": 0.5}}, users=100)
         data = choice.ChoiceData.from_long(table, case="case", item="item", chosen="chosen", user="user")
     """
     code = textwrap.dedent(setup) + textwrap.dedent(body)
-    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs control of the cores in use")
@@ -195,7 +197,7 @@ def test_the_number_of_cores_changes_no_draw():
         for method in ("mcmc", "svi", "mle"):
             print(hashlib.sha256(model.fit(data, method, warmup=100, draws=100, simulations=50).vectors).hexdigest())
     """
-    one_core = run_script(body, preexec_fn=lambda: os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}))
+    one_core = run_script(body, "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])")
     outputs = [process.communicate()[0].split() for process in (one_core, run_script(body))]
     assert len(outputs[0]) == 3
     assert outputs[0] == outputs[1]
@@ -203,7 +205,9 @@ def test_the_number_of_cores_changes_no_draw():
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
 def test_a_long_run_shows_progress_and_stops_on_ctrl_c():
-    process = run_script("model.fit(data, warmup=10, draws=1_000_000)", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler))
+    process = run_script(
+        "model.fit(data, warmup=10, draws=1_000_000)", "signal.signal(signal.SIGINT, signal.default_int_handler)"
+    )
     seen = ""
     while seen.count("MCMC") < 2 and process.poll() is None:
         seen += process.stderr.read(1)

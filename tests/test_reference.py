@@ -185,14 +185,21 @@ def test_simulated_likelihood_at_the_peers_point(correlated):
     assert fit.log_likelihood >= case["tolerance"]["fitted_loglik_at_least"]
 
 
-def test_correlated_mixed_logit_is_near_the_fit_with_many_draws():
-    case = reference("mixed_electricity_corr_100")
-    best, tolerance = case["cross_check"]["sobol"], case["tolerance"]["other_draws_500_plus"]
+def test_correlated_mixed_logit_finds_the_references_optimum_and_a_higher_one():
+    """The reference fit is the local optimum that lies nearest mlogit's. The exact posterior sits at the higher."""
+    case, model, data = reference("mixed_electricity_corr_100"), mixed_electricity(correlated=True), electricity()
+    local, tolerance = case["cross_check"]["sobol"], case["tolerance"]["other_draws_500_plus"]
+    specification, peer = model.specify(data), case["values"]["coef"]
+    entries = zip(*specification.layout.tastes.entries, strict=True)
+    vector = [peer[name] for name in ELECTRICITY + [f"chol.{ELECTRICITY[j]}:{ELECTRICITY[i]}" for i, j in entries]]
+    start = dict(zip(specification.names, specification.interpretable(np.array([vector]))[0], strict=True))
     with problems_allowed():
-        fit = mixed_electricity(correlated=True).fit(electricity(), "mle")
-    assert fit.log_likelihood == pytest.approx(best["loglik"], abs=tolerance["loglik_abs"], rel=0)
-    gaps = (fit.summary()["estimate"][ELECTRICITY] - rows(best["mean"])) / rows(best["se_bhhh"])
-    assert gaps.abs().max() < tolerance["mean_in_se"]
+        from_peer, default = model.fit(data, "mle", start=start), model.fit(data, "mle")
+    assert from_peer.log_likelihood == pytest.approx(local["loglik"], abs=tolerance["loglik_abs"], rel=0)
+    assert default.log_likelihood > max(local["loglik"], from_peer.log_likelihood) + 10
+    for fit, expected in ((from_peer, rows(local["mean"])), (default, model.fit(data).summary()["estimate"])):
+        gaps = (fit.summary()["estimate"] - expected)[ELECTRICITY] / rows(local["se_bhhh"])
+        assert gaps.abs().max() < tolerance["mean_in_se"]
 
 
 def test_hierarchical_logit_matches_bayesm():
@@ -201,7 +208,9 @@ def test_hierarchical_logit_matches_bayesm():
     data = choice.ChoiceData.from_long(table, case="task", item="alt", chosen="choice", user="id", outside=5)
     # bayesm's prior on the means, Normal(0, 100 * covariance), is as good as flat.
     priors = {"covariance": InverseWishart(13.0, 13 * np.eye(10))} | dict.fromkeys(names, Normal(0, 30))
-    model = choice.MixedLogit(" + ".join(names) + " | 0", dict.fromkeys(names, "normal"), correlated=True, priors=priors)
+    model = choice.MixedLogit(
+        " + ".join(names) + " | 0", dict.fromkeys(names, "normal"), correlated=True, priors=priors
+    )
     mean, spread = rows(case["values"]["posterior_mean"]), rows(case["values"]["posterior_sd"])
     summary = model.fit(data).summary().loc[mean.index]
     assert ((summary["estimate"] - mean) / spread).abs().max() < case["tolerance"]["mean_in_posterior_sd"]
@@ -227,5 +236,7 @@ def test_welfare_and_elasticities_match_mlogit():
     close(richer.loc[("consumer_surplus", "all"), "change"], values["mean_cs_change_catch_up_50pct"])
     close(fit.elasticities().loc[order, order].T, case["cross_check"]["elasticity_of_aggregate_shares"])
     market = fit.market().at_means()
-    average = cf.Market(market.items, market.prices[0], features={k: market.weights @ v for k, v in market.features.items()})
+    average = cf.Market(
+        market.items, market.prices[0], features={k: market.weights @ v for k, v in market.features.items()}
+    )
     close(fit.elasticities(average).loc[order, order].T, values["elasticity_at_means"])

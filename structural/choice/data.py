@@ -218,7 +218,9 @@ class ChoiceData:
                 "counterfactuals an outside_share=."
             )
         # The new row repeats what describes the case, and is blank in what describes an item.
-        shared = [name for name, column in self.frame.items() if not self.varies_within_case(pd.factorize(column)[0]).any()]
+        shared = [
+            name for name, column in self.frame.items() if not self.varies_within_case(pd.factorize(column)[0]).any()
+        ]
         added = self.frame[[name for name in shared if match(name, item_columns) is None]].take(first)
         order = np.argsort(np.concatenate([self.case_of_row, np.arange(first.size)]), kind="stable")
         data = dataclasses.replace(
@@ -228,7 +230,7 @@ class ChoiceData:
             starts=self.starts + np.arange(self.starts.size),
             item_of_row=np.append(self.item_of_row, np.full(first.size, len(self.items), np.int32))[order],
         )
-        return data, None if picked is None else np.append(picked, idle)[order]
+        return data, None if picked is None or idle is None else np.append(picked, idle)[order]
 
     def _checked(
         self,
@@ -243,7 +245,11 @@ class ChoiceData:
     ) -> "ChoiceData":
         if len(self.items) < 2:
             raise DataError(f"A choice needs at least two items, but there is only {listing(self.items)}.")
-        data = self if outside is None else dataclasses.replace(self, outside=self.items.tolist()[match(outside, self.items)])
+        data = (
+            self
+            if outside is None
+            else dataclasses.replace(self, outside=self.items.tolist()[match(outside, self.items)])
+        )
         if picked is not None:
             data._require_one_choice(picked, str(chosen))
         if available is not None:
@@ -317,7 +323,7 @@ def _identifiers(column: pd.Series, locate: Locator) -> tuple[np.ndarray, pd.Ind
     codes, labels = as_labels(column, locate, fold_case=False)
     if labels.dtype.kind == "O" and (alike := labels.map(spelling).duplicated(keep=False)).any():
         warn(
-            f"Column {column.name!r} holds labels that differ only in letter case, such as {listing(labels[alike], 4)}. "
+            f"Column {column.name!r} holds labels that differ only in letter case: {listing(labels[alike], 4)}. "
             "They are treated as different; if they are the same, spell them alike."
         )
     return codes, labels

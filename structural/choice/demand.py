@@ -115,7 +115,9 @@ class ChoiceDemand:
 
         def item_values(term: Term) -> Float[Array, "item type"]:
             values = jnp.broadcast_to(evaluate(term.expression, features, jnp), market.prices.shape)
-            return (values if market.outside is None else jnp.where(market.inside | jnp.isfinite(values), values, 0.0)).T
+            return (
+                values if market.outside is None else jnp.where(market.inside | jnp.isfinite(values), values, 0.0)
+            ).T
 
         def case_values(terms: tuple[Term, ...]) -> Float[Array, "term type"]:
             columns = [jnp.broadcast_to(evaluate(term.expression, features, jnp), (types, 1)) for term in terms]

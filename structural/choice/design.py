@@ -197,7 +197,9 @@ def bind_design(
         if name in personal or (name != data.price and _describes_consumer(values, data, name in unpriced))
     )
     base = (outside or 0) if base is None else position(base, items, "item", "base=")
-    design = Design(items, base, outside, data.price, binder.encoding, item_terms, case_terms, shifts, consumer_features)
+    design = Design(
+        items, base, outside, data.price, binder.encoding, item_terms, case_terms, shifts, consumer_features
+    )
     if not instruments:
         if endogenous is not None:
             raise DataError(f"endogenous={endogenous!r} needs instruments=.")

@@ -53,7 +53,9 @@ class Effects:
 
     def diversion_ratios(self) -> Table:
         self._require_price()
-        return self._table("diversion_ratio", responses.diversion_ratios, None, ("from", self._priced), ("to", self._offered))
+        return self._table(
+            "diversion_ratio", responses.diversion_ratios, None, ("from", self._priced), ("to", self._offered)
+        )
 
     def marginal_effects(self, feature: str) -> Table:
         design = self._specification.design
@@ -61,13 +63,17 @@ class Effects:
         if name == design.price:
             return self._table("marginal_effect", _price_slopes, None, ("share", self._offered), (name, self._priced))
         columns = None if self._market.features[name].shape[1] == 1 else self._priced
-        return self._table("marginal_effect", responses.feature_jacobian, name, ("share", self._offered), (name, columns))
+        return self._table(
+            "marginal_effect", responses.feature_jacobian, name, ("share", self._offered), (name, columns)
+        )
 
     def willingness_to_pay(self, quantile: float) -> Table:
         self._require_price()
         design, market = self._specification.design, self._market.at_means()
         used = frozenset().union(*(columns_of(term.expression) for term in design.item_terms))
-        features = tuple(name for name in self._market.features if name in used and name not in design.consumer_features)
+        features = tuple(
+            name for name in self._market.features if name in used and name not in design.consumer_features
+        )
         if not features or not 0 < quantile < 1:
             raise DataError("Willingness to pay needs a feature besides price, and a quantile= between 0 and 1.")
         if len(market.weights) > MAX_NODES:

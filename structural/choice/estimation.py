@@ -62,7 +62,9 @@ def by_likelihood(
     metric = None
     if layout.tastes is None:
         many = len(problem.blocks[0]) > 16
-        likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many, sample=sample)
+        likelihood = Likelihood(
+            AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many, sample=sample
+        )
         if not start:
             first, metric = _rough_maximum(problem, likelihood, first)
     else:

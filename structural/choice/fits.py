@@ -153,7 +153,9 @@ class ChoiceFit(Fit):
         shape, labels = (*self.vectors.shape[:2], len(self.data.cases)), {"case": coordinate(self.data.cases)}
 
         def group(dtype: type, compute: Any) -> xr.Dataset:
-            values = on_request(("chain", "draw", "case"), shape, dtype, in_float64(lambda: compute(problem, vectors, seed)))
+            values = on_request(
+                ("chain", "draw", "case"), shape, dtype, in_float64(lambda: compute(problem, vectors, seed))
+            )
             return xr.Dataset({"choice": values}, labels)
 
         return {

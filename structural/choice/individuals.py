@@ -20,8 +20,9 @@ def user_draws(problem: Problem, vectors: np.ndarray, seed: int) -> np.ndarray:
     # A spread estimated at exactly zero has no density to sample from; a millionth of its range changes nothing.
     diagonal = layout.size - rows.size + np.flatnonzero(rows == columns)
     vectors = vectors.copy()
-    floor = 1e-6 * np.abs(vectors[:, diagonal]).max(axis=0) + 1e-30
-    vectors[:, diagonal] = np.copysign(np.maximum(np.abs(vectors[:, diagonal]), floor), vectors[:, diagonal])
+    spreads: np.ndarray = vectors[:, diagonal]
+    floor: np.ndarray = 1e-6 * abs(spreads).max(axis=0) + 1e-30
+    vectors[:, diagonal] = np.where(abs(spreads) < floor, floor, spreads)
     return sample_users(ChoiceHierarchy(layout), Panel.of(layout, problem.strips, problem.demographics), vectors, seed)
 
 

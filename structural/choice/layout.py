@@ -121,7 +121,9 @@ class Layout:
         assert self.nests is not None
         return jnp.exp(jnp.append(parameters[self.coefficients :], 0.0))[np.array(self.nests.parameter_of_nest)]
 
-    def taste_means(self, parameters: Parameters, demographics: Float[Array, "term user"]) -> Float[Array, "taste user"]:
+    def taste_means(
+        self, parameters: Parameters, demographics: Float[Array, "term user"]
+    ) -> Float[Array, "taste user"]:
         means = [jnp.broadcast_to(parameters[column], demographics.shape[1:]) for column in self.random.columns]
         for index, (taste, demographic) in enumerate(self.random.shifts):
             means[taste] = means[taste] + parameters[self.coefficients + index] * demographics[demographic]

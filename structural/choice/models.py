@@ -247,7 +247,9 @@ class MixedLogit(ChoiceModel):
         names = design.coefficient_names
 
         def columns_named(key: str, asker: str) -> list[int]:
-            if match(key, names) is None and (group := [at for at, name in enumerate(names) if name.startswith(f"{key}[")]):
+            if match(key, names) is None and (
+                group := [at for at, name in enumerate(names) if name.startswith(f"{key}[")]
+            ):
                 return group
             return [position(key, names, "coefficient", asker)]
 

@@ -49,7 +49,7 @@ def sample_parameters(priors: Priors) -> Parameters:
         values = values.at[np.flatnonzero(layout.held)].set(-values[layout.control] * (priors.first_stage_root @ noise))
     if layout.nests is not None:
         values = values.at[layout.coefficients :].set(jnp.log(values[layout.coefficients :]))
-    if layout.tastes is not None and (name := next((n for n in _MATRIX_PRIORS if n in priors.distributions), None)):
+    if layout.tastes is not None and (name := next((n for n in _MATRIX_PRIORS if n in priors.distributions), "")):
         distribution = priors.distributions[name]
         cholesky = numpyro.sample(name, distribution)
         if not _is_factor(distribution):
@@ -93,9 +93,9 @@ def build_priors(
             distributions = _matrix_prior(replaced, tastes.count)
 
     places = []
-    for name, (own, distribution) in _replacements(specification, replaced, groups, distributions).items():
-        places.append((name, tuple(own)))
-        distributions[name], groups[own] = distribution, ""
+    for name, (filled, distribution) in _replacements(specification, replaced, groups, distributions).items():
+        places.append((name, tuple(filled)))
+        distributions[name], groups[filled] = distribution, ""
     for name in ("coefficients", "lambda", "sd"):
         if (own := np.flatnonzero(groups == name)).size:
             if name == "coefficients":
@@ -140,7 +140,9 @@ def _default_normals(
         return float(np.sqrt(1 + ((varying.mean(axis=1) / varying.std(axis=1)) ** 2).sum()))
 
     # A rare item's dummy has a tiny spread, which says nothing about how large its coefficients may be.
-    by_term = [_COEFFICIENT / row.std() if row.std() > 0 else 2 * _COEFFICIENT * widening(case_values) for row in case_values]
+    by_term = [
+        _COEFFICIENT / row.std() if row.std() > 0 else 2 * _COEFFICIENT * widening(case_values) for row in case_values
+    ]
     scale[layout.item_terms : layout.coefficients] = np.repeat(by_term, layout.items - 1)
     if (tastes := layout.tastes) is not None:
         owners = np.append([taste for taste, _ in tastes.shifts], tastes.entries[0]).astype(int)
@@ -170,7 +172,7 @@ def _replacements(
     place_of = {name: place for place, name in enumerate(specification.names) if groups[place]}
     rows_of = {v.name: v.rows for v in specification.variables if all(row in place_of for row in v.rows)}
     targets = rows_of | {row: [row] for row in place_of}
-    sites = {}
+    sites: dict[str, tuple[list[int], Any]] = {}
     # Single rows come last, so that they override their variable's prior.
     for key, distribution in sorted(replaced.items(), key=lambda pair: pair[0] in place_of):
         if key in matrices:
@@ -181,6 +183,8 @@ def _replacements(
             raise DataError(f"The prior of {key!r} must be a continuous NumPyro distribution over one number.")
         rows = list(targets.values())[found]
         if groups[place_of[rows[0]]] != "coefficients" and not getattr(distribution.support, "lower_bound", -1) >= 0:
-            raise DataError(f"{listing(rows)} cannot be negative, so it needs a prior on positive numbers, such as HalfNormal(1).")
+            raise DataError(
+                f"{listing(rows)} cannot be negative, so it needs a prior on positive numbers, such as HalfNormal(1)."
+            )
         sites |= {f"{row} prior" if row in _SITES else row: ([place_of[row]], distribution) for row in rows}
     return sites

@@ -98,7 +98,9 @@ class Problem:
     def checked_spread(self, *, has_priors: bool) -> np.ndarray:
         """Refuse a model that the data cannot identify; return the within-case spread of each variable."""
         terms = self.specification.design.demographic_terms
-        if terms and (flat := [term.name for term, row in zip(terms, self.demographics, strict=True) if not np.ptp(row)]):
+        if terms and (
+            flat := [term.name for term, row in zip(terms, self.demographics, strict=True) if not np.ptp(row)]
+        ):
             raise DataError(f"The demographic {listing(flat)} is the same for every user. Remove it.")
         return check_identification(self.specification, self.blocks[0], has_priors=has_priors)
 

@@ -63,7 +63,9 @@ def choice_model(data: ModelData) -> None:
         numpyro.sample("choice", distribution, obs=data.cases.item[0])
 
 
-def user_normals(layout: Layout, parameters: Parameters, demographics: Array, noise: Array) -> Float[Array, "taste user"]:
+def user_normals(
+    layout: Layout, parameters: Parameters, demographics: Array, noise: Array
+) -> Float[Array, "taste user"]:
     return layout.taste_means(parameters, demographics) + layout.cholesky(parameters) @ noise
 
 

@@ -65,7 +65,9 @@ def user_blocks(
         else:
             nodes = sobol_normals(tastes, length, simulations, np.random.default_rng([seed, begin]))
         span = np.column_stack([own[:-1], own[1:]]) - own[0]
-        block = UserBlock(strips.differences[rows], strips.offset[rows], span, demographics.T[user], nodes, weights[user])
+        block = UserBlock(
+            strips.differences[rows], strips.offset[rows], span, demographics.T[user], nodes, weights[user]
+        )
         return jax.device_put(block)
 
     begins = range(0, users, length)
@@ -118,7 +120,7 @@ class SimulatedTerms:
     def curvature(self, parameters: Parameters, block: UserBlock) -> tuple[Array, Array, Array]:
         loadings = self._loadings(parameters)
 
-        def add_user(total: Array, user: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+        def add_user(total: Array, user: tuple[Array, ...]) -> tuple[Array, Any]:
             draws = self._simulate(loadings, block, *user[:3])
             return total + user[3] * self._hessian(draws, block, user[0]), draws[:2]
 
@@ -136,7 +138,9 @@ class SimulatedTerms:
         coefficients, slopes = loadings @ inputs, jnp.ones((1, 1))
         if (logged := self._signs[:, None] != 0).any():
             # The cap keeps a hopeless node's gradient finite, so that its weight of zero can cancel it.
-            coefficients = jnp.where(logged, self._signs[:, None] * jnp.exp(jnp.minimum(coefficients, 100)), coefficients)
+            coefficients = jnp.where(
+                logged, self._signs[:, None] * jnp.exp(jnp.minimum(coefficients, 100)), coefficients
+            )
             slopes = jnp.where(logged, coefficients, 1.0)
 
         def add_strip(strip: Array, totals: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -213,7 +217,9 @@ def simulation_mean_square(
     def compare(numbered: tuple[int, UserBlock]) -> tuple[np.ndarray, np.ndarray]:
         number, block = numbered
         users, tastes, simulations = block.nodes.shape
-        fresh = block._replace(nodes=sobol_normals(tastes, users, simulations, np.random.default_rng([seed, number, 1])))
+        fresh = block._replace(
+            nodes=sobol_normals(tastes, users, simulations, np.random.default_rng([seed, number, 1]))
+        )
         (own_value, own), (new_value, new) = (map(np.asarray, scores(point, part)) for part in (block, fresh))
         lead = np.tanh((own_value - new_value) / (2 * np.maximum(np.asarray(block.weight), 1e-300)))
         return (own - new) @ (own - new).T / 2, (own - new) @ lead

@@ -120,7 +120,9 @@ def _discover_items(headers: list[str], bought: list[Any], price: str | None, se
 
     def endings(stem: str) -> dict[str, str]:
         prefix = (stem + sep).casefold()
-        rests = [name[len(prefix) :].strip() for name in headers if name not in taken and name.casefold().startswith(prefix)]
+        rests = [
+            name[len(prefix) :].strip() for name in headers if name not in taken and name.casefold().startswith(prefix)
+        ]
         return {spelling(rest): rest for rest in rests if rest}
 
     if not stems:

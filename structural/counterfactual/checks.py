@@ -28,11 +28,19 @@ class Verdict:
 
 
 def review(
-    raw: dict[str, np.ndarray], plan: Plan, setting: Setting, given_costs: np.ndarray, *, has_prices: bool, surplus: str | None
+    raw: dict[str, np.ndarray],
+    plan: Plan,
+    setting: Setting,
+    given_costs: np.ndarray,
+    *,
+    has_prices: bool,
+    surplus: str | None,
 ) -> Verdict:
     count = len(raw["share"])
     lovers = raw["price_lovers"].max(axis=1) if has_prices and "price_lovers" in raw else np.zeros(count)
-    failures = {"demand is not finite, as when a term takes the log of zero": ~np.isfinite(raw["share"]).all(axis=(1, 2))}
+    failures = {
+        "demand is not finite, as when a term takes the log of zero": ~np.isfinite(raw["share"]).all(axis=(1, 2))
+    }
     if plan.firms is not None:
         failures = {
             f"over {_LOVERS_FOR_PRICES:.0%} of consumers like higher prices, so profit has no maximum": (
@@ -85,7 +93,9 @@ def review(
     return Verdict(converged, has_surplus, findings, assumptions)
 
 
-def _supply_findings(raw: dict[str, np.ndarray], plan: Plan, recovered: np.ndarray, converged: np.ndarray) -> list[Finding]:
+def _supply_findings(
+    raw: dict[str, np.ndarray], plan: Plan, recovered: np.ndarray, converged: np.ndarray
+) -> list[Finding]:
     market, findings = plan.baseline.market, []
     negative = (raw["cost"][converged] < 0).mean(axis=0) * (recovered & market.inside & market.available.any(axis=0))
     if negative.any():

@@ -54,7 +54,9 @@ class OptimalPrices(Outcome):
         figure, axes = plots.new_figure(len(shown), 3.0)
         current = self.summary().loc["price", "baseline"]
         for index, (panel, item) in enumerate(zip(axes, shown, strict=True)):
-            panel.fill_between(self.grid[index], *quantiles(self.curves[:, index], tails(level)), color=plots.INK, alpha=0.15)
+            panel.fill_between(
+                self.grid[index], *quantiles(self.curves[:, index], tails(level)), color=plots.INK, alpha=0.15
+            )
             panel.plot(self.grid[index], self.curves[:, index].mean(axis=0), color=plots.INK)
             panel.axvline(current.loc[item], color=plots.GREY, linestyle="--", label="current")
             panel.axvline(self.best[index], color=plots.ACCENT, label="best")
@@ -105,7 +107,9 @@ def optimal_prices(
     owned = np.isin(np.arange(labels.size), chosen + held)
     known = np.where(owned, item_values(market, costs, "costs="), np.nan)
     if not chosen or (lacking := owned & np.isnan(known)).any():
-        raise DataError(f"costs= must give the marginal cost of {listing(labels[lacking])}." if chosen else "items= is empty.")
+        raise DataError(
+            f"costs= must give the marginal cost of {listing(labels[lacking])}." if chosen else "items= is empty."
+        )
     lower, upper = _bounds(plan, chosen, relative_bounds, bounds or {})
 
     parameters = fit.parameter_draws(draws, seed)
@@ -118,13 +122,17 @@ def optimal_prices(
     PriceChange(to=dict(zip(labels[chosen], best, strict=True))).apply(plan)
     title = f"Optimal prices of {', '.join(map(str, labels[chosen]))}"
     stated = ", ".join(f"{label} {cost:g}" for label, cost in zip(labels[owned], known[owned], strict=True))
-    assumptions = [f"The seller maximises the expected profit of items with these costs: {stated}. Rivals do not respond."]
+    assumptions = [
+        f"The seller maximises the expected profit of items with these costs: {stated}. Rivals do not respond."
+    ]
     outcome = run_plan(setting, plan, known, title, assumptions, parameters, draws > 0, progress)
     finding = Finding("The best prices lie inside their bounds.")
     if (binding := (best == lower) | (best == upper)).any():
-        message = f"The price of {listing(labels[chosen][binding])} is at a bound, so the bound decides it, not the data."
+        message = (
+            f"The price of {listing(labels[chosen][binding])} is at a bound, so the bound decides it, not the data."
+        )
         finding = Finding(message, problem=True)
-    fields = vars(outcome) | {"findings": (*outcome.findings, finding)}
+    fields: dict[str, Any] = vars(outcome) | {"findings": (*outcome.findings, finding)}
     result = OptimalPrices(**fields, items=tuple(labels[chosen]), best=best, grid=search.grid, curves=curves)
     result.warn_of_problems()
     return result
@@ -205,7 +213,9 @@ class _Search:
         found = minimize(loss, (start - self.lower) / width, jac=True, bounds=[(0, 1)] * start.size, options=options)
         uphill = np.clip(found.x - found.jac, 0, 1) - found.x
         if not np.abs(uphill).max() < 1e-4 or not np.isfinite(found.fun):
-            raise ConvergenceError("No maximum of expected profit was found. Check that demand is finite within the bounds.")
+            raise ConvergenceError(
+                "No maximum of expected profit was found. Check that demand is finite within the bounds."
+            )
         return np.where(found.x == 1, self.upper, self.lower + found.x * width), -found.fun * unit
 
     def _curves(self, best: np.ndarray) -> np.ndarray:

@@ -104,8 +104,8 @@ class Outcome(Result):
         tallest = min(max(map(len, panels.values())), plots.MAX_ROWS)
         figure, axes = plots.new_figure(len(panels), 1.2 + 0.28 * tallest, columns=2, width=4.2)
         for panel, (name, rows) in zip(axes, panels.items(), strict=True):
-            parts = (rows[column] for column in ("change", "change_lower", "change_upper"))
-            plots.interval_panel(panel, list(rows.index), *parts, f"Change in {name}")
+            change, lower, upper = (rows[column] for column in ("change", "change_lower", "change_upper"))
+            plots.interval_panel(panel, list(rows.index), change, lower, upper, f"Change in {name}")
         intervals = f", with {level:.0%} intervals" * self.has_draws
         figure.suptitle((self.description[:90] + intervals).replace("$", r"\$"), fontsize=11)
         return figure

@@ -29,7 +29,14 @@ class Setting:
 
     @classmethod
     def of(
-        cls, fit: Any, demand: Demand | None, at: Any, outside_share: float | None, size: float | None, *, one_price: bool
+        cls,
+        fit: Any,
+        demand: Demand | None,
+        at: Any,
+        outside_share: float | None,
+        size: float | None,
+        *,
+        one_price: bool,
     ) -> "Setting":
         if not hasattr(fit, "parameter_draws"):
             raise DataError(f"Expected a fit, not {type(fit).__name__}. Pass the result of model.fit(data).")
@@ -51,7 +58,9 @@ class Setting:
             if not number(size, "size=") > 0:
                 raise DataError(f"size= is the number of consumers, so it must be positive, not {size!r}.")
             market = market.replace(size=np.float64(size))
-        assumptions.append("Money is per consumer." if market.size == 1 else f"Money is for {market.size:,.0f} consumers.")
+        assumptions.append(
+            "Money is per consumer." if market.size == 1 else f"Money is for {market.size:,.0f} consumers."
+        )
         lacks_outside = market.outside is None and hasattr(demand or fit.demand_for(market), "with_outside")
         assumptions += _outside_assumptions(market, outside_share, lacks_outside, one_price)
         return cls(fit, demand, observed, market, outside_share or None, tuple(assumptions))

@@ -51,7 +51,9 @@ class Bertrand:
         if (both := np.isfinite(costs + margins)).any():
             raise DataError(f"{listing(items[both])} has both a cost and a margin. Give one.")
         if (impossible := margins > 1).any():
-            raise DataError(f"margins= are fractions of price, so 0.3 is 30%; that of {listing(items[impossible])} is not.")
+            raise DataError(
+                f"margins= are fractions of price, so 0.3 is 30%; that of {listing(items[impossible])} is not."
+            )
         return np.where(np.isnan(margins), costs, market.prices[0] * (1 - margins))
 
 

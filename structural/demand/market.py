@@ -102,7 +102,9 @@ class Market:
         keys = np.zeros(len(self.weights), np.uint64)
         for values in (self.prices, self.available, *self.features.values()):
             if values.strides[0]:
-                keys = keys * np.uint64(1_000_003) + pd.util.hash_pandas_object(pd.DataFrame(values), index=False).values
+                keys = (
+                    keys * np.uint64(1_000_003) + pd.util.hash_pandas_object(pd.DataFrame(values), index=False).values
+                )
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         return self.of_types(first).replace(weights=np.bincount(group, self.weights))
 

@@ -22,7 +22,9 @@ def shares(demand: Demand, parameters: Any, market: Market) -> Items:
 def price_jacobian(demand: Demand, parameters: Any, market: Market, *, relative: bool = False) -> tuple[Items, Matrix]:
     """Shares, and `ds_j/dp_k` in row `j`. With `relative`, every type's price `k` rises by the same fraction."""
     unit = market.prices if relative else 1.0
-    return _responses(demand, parameters, lambda step: market.replace(prices=market.prices + step * unit), market.prices)
+    return _responses(
+        demand, parameters, lambda step: market.replace(prices=market.prices + step * unit), market.prices
+    )
 
 
 def feature_jacobian(demand: Demand, parameters: Any, market: Market, feature: str) -> Array:

@@ -8,9 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 import pandas as pd
-from numpyro import handlers
-from numpyro.infer import init_to_feasible
-from numpyro.infer.util import log_density
 
 from structural.errors import DataError, listing
 from structural.inference.program import Program
@@ -47,8 +44,7 @@ def bind(function: Callable[..., Any], data: Any) -> tuple[Program, list[Any]]:
     """The program and its arrays. Anything in `data` that is not a numeric array is fixed when compiling."""
     if not callable(function):
         raise DataError(f"The model must be a NumPyro function of the data, not {type(function).__name__}.")
-    paths, structure = jax.tree.flatten_with_path(data)
-    leaves = [leaf for _, leaf in paths]
+    leaves, structure = jax.tree.flatten(data)
     moving = [i for i, leaf in enumerate(leaves) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf"]
     arrays = to_device([leaves[i] for i in moving])
     fixed = [None if i in moving else leaf for i, leaf in enumerate(leaves)]
@@ -57,23 +53,22 @@ def bind(function: Callable[..., Any], data: Any) -> tuple[Program, list[Any]]:
         filled = list(fixed)
         for index, array in zip(moving, arrays, strict=True):
             filled[index] = array
-        return _call(function, structure.unflatten(filled))
+        return _call(function, jax.tree.unflatten(structure, filled))
 
-    def computation(arrays: list[Any]) -> Any:
-        seeded = handlers.substitute(handlers.seed(call, 0), substitute_fn=init_to_feasible)
-        density, trace = log_density(seeded, (arrays,), {}, {})
-        sites.extend((name, site["type"], site.get("is_observed"), str(site.get("kwargs", {}).get("constraint"))) for name, site in trace.items())
-        return density, [site["value"] for site in trace.values()]
-
-    sites: list[tuple[Any, ...]] = []
     try:
-        digest = fingerprinted(function, computation, arrays).computation
+        program = Program.of(call, arrays)
+
+        def computation(vector: Any, arrays: list[Any]) -> Any:
+            values = program.constrain(vector, arrays)
+            return program.log_density(vector, arrays), values, program.pointwise(values, arrays)
+
+        digest = fingerprinted(function, computation, np.zeros(program.size), arrays).computation
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise DataError(
             "The model uses a data array where Python needs a concrete value, as in int(user.max()) or a NumPy "
             "call. Use jax.numpy, and pass sizes as plain Python numbers in the data."
         ) from error
-    return Program.of(_BoundModel(call, f"{digest}{sites}"), arrays), arrays
+    return Program(_BoundModel(call, digest), program.sites), arrays
 
 
 def missing_values_hint(data: Any) -> str:

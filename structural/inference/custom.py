@@ -64,9 +64,13 @@ class ModelFit(Fit):
         """The same fit with its function attached again, as after loading."""
         program, arrays = bind(model, self.data)
         fitted = {variable.name: variable.shape for variable in self.estimates.variables}
-        found = {name: like.shape for name, like in jax.eval_shape(program.constrain, np.zeros(program.size), arrays).items()}
+        found = {
+            name: like.shape for name, like in jax.eval_shape(program.constrain, np.zeros(program.size), arrays).items()
+        }
         if found != fitted:
-            raise DataError(f"This function has the sites {found}, but the fit has {fitted}. Pass the one that was fitted.")
+            raise DataError(
+                f"This function has the sites {found}, but the fit has {fitted}. Pass the one that was fitted."
+            )
         return dataclasses.replace(self, model=model)
 
     def _bound(self) -> tuple[Program, list[Any]]:
@@ -165,7 +169,9 @@ def fit(
 
 
 @in_float64
-def prior_predictive(model: Callable[..., Any], data: Any = None, *, draws: int = 400, seed: int = 0) -> PredictiveCheck:
+def prior_predictive(
+    model: Callable[..., Any], data: Any = None, *, draws: int = 400, seed: int = 0
+) -> PredictiveCheck:
     """The mean, spread and extremes of each observed site, beside those of data simulated from the priors."""
     program, arrays = bind(model, plain_data(data))
     program.require_priors("mcmc")
@@ -227,5 +233,7 @@ def _maximum_likelihood(
     covariance, findings = covariance_of(optimum, settings.covariance)
     point = optimum.maximum.point
     draws = asymptotic_draws(point, covariance, settings.chains * settings.kept, rng)
-    estimates = Estimates.from_optimum(variables, report, point, covariance, draws.reshape(settings.chains, -1, point.size))
+    estimates = Estimates.from_optimum(
+        variables, report, point, covariance, draws.reshape(settings.chains, -1, point.size)
+    )
     return ModelFit(settings, estimates, optimum.maximum.value, {}, (*optimum.findings, *findings), None, None)

@@ -90,5 +90,7 @@ def subsample(point: np.ndarray, draws: np.ndarray, count: int, seed: int) -> np
 
 
 def posterior_findings(posterior: Posterior, estimates: Estimates, settings: Settings) -> list[Finding]:
-    mixing = chain_findings(estimates.rows, *estimates.mixing, posterior.statistics) if settings.method == "mcmc" else []
+    mixing = (
+        chain_findings(estimates.rows, *estimates.mixing, posterior.statistics) if settings.method == "mcmc" else []
+    )
     return [*mixing, *posterior.findings]

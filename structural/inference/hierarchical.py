@@ -12,7 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from structural.inference.centring import Centring, Hierarchy, Quadratic, Users, hamiltonian_move, joint_log_density, local_derivatives, user_log_density
+from structural.inference.centring import (
+    Centring,
+    Hierarchy,
+    Quadratic,
+    Users,
+    hamiltonian_move,
+    joint_log_density,
+    local_derivatives,
+    user_log_density,
+)
 from structural.inference.chains import Chains, Posterior, require_room_for_draws
 from structural.inference.predictive import as_key, random_keys
 from structural.inference.settings import Settings
@@ -81,7 +90,9 @@ def sample_hierarchy(
 
 
 @in_float64
-def sample_users(hierarchy: Hierarchy, data: Any, positions: np.ndarray, seed: int, progress: bool = True) -> np.ndarray:
+def sample_users(
+    hierarchy: Hierarchy, data: Any, positions: np.ndarray, seed: int, progress: bool = True
+) -> np.ndarray:
     """`users[draw, taste, user]`: everyone's vector given their own history, for each draw of the global parameters.
 
     The residuals hardly depend on the population, so they carry over from draw to draw and two steps refresh them.
@@ -110,7 +121,8 @@ def _first_states(positions: np.ndarray, users: np.ndarray, seed: int) -> list[_
     steps = np.full(users.shape[1], np.log(0.3))
     keys = random_keys(len(positions), seed)
     return [
-        _State(key, np.int64(0), position, users, np.log(0.2), steps) for key, position in zip(keys, positions, strict=True)
+        _State(key, np.int64(0), position, users, np.log(0.2), steps)
+        for key, position in zip(keys, positions, strict=True)
     ]
 
 
@@ -125,7 +137,8 @@ class _StandIn:
 
     def __init__(self, hierarchy: Hierarchy, like: _State, data: Any) -> None:
         self._derivatives = compiled(local_derivatives, hierarchy, like.position, like.users, data)
-        self._data, self._count, self._average = data, 0, [0.0] * 5
+        self._data, self._count = data, 0
+        self._average: list[Any] = [0.0] * 5
         _, users, _, information, cross = self._derivatives.output
         self.shapes = Quadratic(information, cross, users)
 

@@ -71,7 +71,8 @@ class Likelihood:
         require_memory(8 * max(counts) * size + 4 * (len(blocks) + 5) * size**2, what, "Use fewer parameters.")
         self.sample = sample or Sample()
         self._parts = [
-            (block, slice(end - count, end)) for block, count, end in zip(blocks, counts, np.cumsum(counts), strict=True)
+            (block, slice(end - count, end))
+            for block, count, end in zip(blocks, counts, np.cumsum(counts), strict=True)
         ]
         like = (np.zeros(size), blocks[0])
         self._scores = compiled(type(terms).scores, terms, *like) if slopes else None
@@ -80,7 +81,7 @@ class Likelihood:
 
     @property
     def units(self) -> int:
-        return sum(units.stop - units.start for _, units in self._parts)
+        return sum(int(units.stop - units.start) for _, units in self._parts)
 
     @property
     def has_slope(self) -> bool:

@@ -13,7 +13,7 @@ from structural.inference.program import Program
 from structural.numerics.batches import map_draws
 from structural.results.checks import PredictiveCheck
 
-_STATISTICS = {"mean": np.mean, "sd": np.std, "min": np.min, "max": np.max}
+_STATISTICS: dict[str, Any] = {"mean": np.mean, "sd": np.std, "min": np.min, "max": np.max}
 
 
 def random_keys(count: int, seed: int) -> np.ndarray:
@@ -62,7 +62,9 @@ def _data_sites(program: Program, values: Any, data: Any) -> dict[str, dict[str,
     """The observed sites other than `numpyro.factor`, which has nothing to simulate."""
 
     def is_factor(distribution: Any) -> bool:
-        return isinstance(distribution, Unit) or (hasattr(distribution, "base_dist") and is_factor(distribution.base_dist))
+        return isinstance(distribution, Unit) or (
+            hasattr(distribution, "base_dist") and is_factor(distribution.base_dist)
+        )
 
     return {name: site for name, site in program.observed_sites(values, data).items() if not is_factor(site["fn"])}
 

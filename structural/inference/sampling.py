@@ -47,7 +47,7 @@ class Sample:
             return int(self.clusters.max()) + 1
         if self.weights is None:
             return units
-        return max(np.count_nonzero(self.weights), int(self.weights.sum()) * self.counts)
+        return max(int(np.count_nonzero(self.weights)), int(self.weights.sum()) * self.counts)
 
     def reduce(self, scores: np.ndarray, units: slice) -> BlockProducts:
         """From `scores[parameter, unit]`, which are then not kept: on large data they rival the data in size."""

@@ -2,13 +2,14 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Literal
 
 from structural.numerics.precision import in_float64
 
@@ -60,9 +61,22 @@ class Fingerprinted:
 
 
 def fingerprinted(value: Any, computation: Callable[..., Any], *arguments: Any) -> Fingerprinted:
-    traced = jax.make_jaxpr(computation)(*arguments)
-    digest = hashlib.sha256(str(traced).encode())
-    for constant in traced.consts:
-        is_key = jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
+    traced, output = jax.make_jaxpr(computation, return_shape=True)(*arguments)
+    digest = hashlib.sha256(f"{traced}{jax.tree.structure(output)}".encode())
+    for constant in _constants(traced):
+        is_key = hasattr(constant, "dtype") and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
     return Fingerprinted(value, id(value), digest.hexdigest())
+
+
+def _constants(traced: Any) -> Iterator[Any]:
+    """Every array that a traced function has closed over. Its printed form leaves their values out."""
+    yield from getattr(traced, "consts", ())
+    body = getattr(traced, "jaxpr", traced)
+    for variable in [*body.outvars, *(variable for equation in body.eqns for variable in equation.invars)]:
+        if isinstance(variable, Literal):
+            yield variable.val
+    for equation in body.eqns:
+        for inner in jax.tree.leaves(dict(equation.params)):
+            if hasattr(inner, "eqns"):
+                yield from _constants(inner)

@@ -16,7 +16,10 @@ def headline(outcome: Outcome, level: float) -> list[str]:
     if isinstance(outcome, OptimalPrices):
         now = absolute.loc["price", "baseline"]
         prices = list(outcome.prices.items())[: 2 * _MENTIONED]
-        sentences += [f"The best price of {item} is {_number(best)}, against {_number(now.loc[item])} now." for item, best in prices]
+        sentences += [
+            f"The best price of {item} is {_number(best)}, against {_number(now.loc[item])} now."
+            for item, best in prices
+        ]
         quantity = "profit"
     else:
         quantity = "price" if "welfare" in outcome.quantities and "price" in outcome.quantities else "share"
@@ -27,7 +30,9 @@ def headline(outcome: Outcome, level: float) -> list[str]:
     if "consumer_surplus" in outcome.quantities:
         surplus = absolute.loc["consumer_surplus"].iloc[0]
         undefined = "Consumer surplus is undefined."
-        sentences.append(undefined if np.isnan(surplus["change"]) else _sentence("Consumer surplus", surplus, "", level))
+        sentences.append(
+            undefined if np.isnan(surplus["change"]) else _sentence("Consumer surplus", surplus, "", level)
+        )
     return sentences or ["Nothing changes."]
 
 

@@ -30,7 +30,9 @@ def init(folder: Annotated[Path, typer.Argument(help="Where to put the starter s
 @app.command()
 def run(
     study: Annotated[Path, typer.Argument(help="The study file (TOML).")],
-    out: Annotated[Path, typer.Option(help="The folder for the report, the tables and the saved fit.")] = Path("results"),
+    out: Annotated[Path, typer.Option(help="The folder for the report, the tables and the saved fit.")] = Path(
+        "results"
+    ),
 ) -> None:
     """Read the data, fit the model, run the counterfactuals, and write the report."""
     import matplotlib

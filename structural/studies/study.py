@@ -19,7 +19,10 @@ from structural.storage.distributions import build_distribution
 from structural.tables import read_table
 
 _SECTIONS = ("title", "level", "data", "model", "fit", "counterfactual", "optimal_prices")
-_LAYOUTS = {"long": choice.ChoiceData.from_long, "wide": choice.ChoiceData.from_wide}
+_LAYOUTS: dict[str, Callable[..., choice.ChoiceData]] = {
+    "long": choice.ChoiceData.from_long,
+    "wide": choice.ChoiceData.from_wide,
+}
 _MODELS = {kind.__name__: kind for kind in (choice.Logit, choice.NestedLogit, choice.MixedLogit)}
 _SCENARIOS = {
     name: getattr(counterfactual, name)
@@ -59,7 +62,7 @@ class Study:
     read_data: Callable[[], choice.ChoiceData]
     model: choice.ChoiceModel
     fit_options: dict[str, Any]
-    questions: dict[str, partial[counterfactual.Outcome]]
+    questions: dict[str, partial[Any]]
 
     @classmethod
     def read(cls, path: Path) -> "Study":
@@ -73,7 +76,7 @@ class Study:
         level = text.get("level", 0.95)
         tails(level)
         read_data, files = _data(_table(text.get("data"), "[data]"), path.parent)
-        questions: dict[str, partial[counterfactual.Outcome]] = {}
+        questions: dict[str, partial[Any]] = {}
         for section, build in (("counterfactual", _counterfactual), ("optimal_prices", _optimal_prices)):
             for entry in _list(text.get(section, [])):
                 options = _table(entry, f"[[{section}]]")
@@ -118,12 +121,14 @@ def _data(options: dict[str, Any], folder: Path) -> tuple[Callable[[], choice.Ch
 
 def _model(options: dict[str, Any]) -> choice.ChoiceModel:
     if "priors" in options:
-        priors = {name: _table(prior, f"The prior of {name!r}") for name, prior in _table(options["priors"], "priors").items()}
+        priors = {
+            name: _table(prior, f"The prior of {name!r}") for name, prior in _table(options["priors"], "priors").items()
+        }
         options["priors"] = {name: build_distribution(prior.pop("type", None), prior) for name, prior in priors.items()}
     return _build(_MODELS, options, "[model]")
 
 
-def _counterfactual(options: dict[str, Any], where: str) -> partial[counterfactual.Outcome]:
+def _counterfactual(options: dict[str, Any], where: str) -> partial[Any]:
     entries = _list(options.pop("scenarios", []))
     scenarios = [_build(_SCENARIOS, _table(entry, f"A scenario of {where}"), where) for entry in entries]
     _check_options(counterfactual.evaluate, options, where, skip=2)
@@ -133,11 +138,13 @@ def _counterfactual(options: dict[str, Any], where: str) -> partial[counterfactu
     return partial(_evaluate, scenarios=scenarios, **options)
 
 
-def _evaluate(fit: choice.ChoiceFit, scenarios: list[counterfactual.Scenario], **options: Any) -> counterfactual.Outcome:
+def _evaluate(
+    fit: choice.ChoiceFit, scenarios: list[counterfactual.Scenario], **options: Any
+) -> counterfactual.Outcome:
     return counterfactual.evaluate(fit, *scenarios, **options)
 
 
-def _optimal_prices(options: dict[str, Any], where: str) -> partial[counterfactual.Outcome]:
+def _optimal_prices(options: dict[str, Any], where: str) -> partial[Any]:
     _check_options(counterfactual.optimal_prices, options, where, skip=1)
     return partial(counterfactual.optimal_prices, **options)
 
@@ -147,7 +154,9 @@ def _build(kinds: Mapping[str, Any], options: dict[str, Any], where: str) -> Any
     name = options.pop("type", None)
     require_one_of(f"In {where}, type", name, kinds)
     _check_options(kinds[name], options, f"{name} in {where}")
-    starred = [key for key, part in inspect.signature(kinds[name]).parameters.items() if part.kind is part.VAR_POSITIONAL]
+    starred = [
+        key for key, part in inspect.signature(kinds[name]).parameters.items() if part.kind is part.VAR_POSITIONAL
+    ]
     spread = [value for key in starred for value in _list(options.pop(key))]
     return kinds[name](*spread, **options)
 
@@ -164,7 +173,9 @@ def _check_options(function: Callable[..., Any], options: Mapping[str, Any], whe
 
 def _table(value: Any, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise DataError(f"{where} must be a table of options" + (", and is missing." if value is None else f", not {value!r}."))
+        raise DataError(
+            f"{where} must be a table of options" + (", and is missing." if value is None else f", not {value!r}.")
+        )
     return dict(value)
 
 

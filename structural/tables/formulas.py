@@ -189,7 +189,9 @@ def term_values(term: Term, features: Mapping[str, np.ndarray]) -> np.ndarray:
         return evaluate(term.expression, features, np)
 
 
-def refuse_term(term: Term, bad: np.ndarray, features: Mapping[str, np.ndarray], encoding: Encoding, locate: Locator) -> NoReturn:
+def refuse_term(
+    term: Term, bad: np.ndarray, features: Mapping[str, np.ndarray], encoding: Encoding, locate: Locator
+) -> NoReturn:
     """Explain why a term is not finite on the `bad` rows: a missing input, or arithmetic such as `log(0)`."""
     for feature in sorted(columns_of(term.expression)):
         if (missing := bad & ~np.isfinite(features[feature])).any():

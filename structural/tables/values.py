@@ -46,9 +46,9 @@ def as_numbers(column: pd.Series, locate: Locator) -> np.ndarray:
     if unreadable.any():
         raise DataError(
             f"Column {column.name!r} should hold numbers, but holds text such as "
-            f"{listing(column[unreadable].unique(), 3)} in {locate(unreadable, column.name)}. Write plain numbers, with no "
-            "units or thousands separators. If a comma or a point marks the decimals in a file, say which with "
-            "decimal=; if the values are categories, write C(column) in the formula."
+            f"{listing(column[unreadable].unique(), 3)} in {locate(unreadable, column.name)}. "
+            "Write plain numbers, with no units. For decimal commas, read the file with structural.read_table. "
+            "If the values are categories, write C(column) in the formula."
         )
     return np.append(numbers, np.nan)[codes]
 

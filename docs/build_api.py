@@ -1,0 +1,92 @@
+"""Write docs/api.md from the docstrings: `make docs`."""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+from typing import Any
+
+import structural
+from structural import choice, counterfactual, datasets, demand, inference
+from structural.results.checks import PredictiveCheck
+from structural.results.result import Diagnostics
+from structural.results.table import Table
+
+PAGE = Path(__file__).with_name("api.md")
+TOP_LEVEL = [
+    "fit",
+    "prior_predictive",
+    "save",
+    "load",
+    "read_table",
+    "DataError",
+    "ConvergenceError",
+    "StructuralWarning",
+]
+SECTIONS = {
+    "structural": [getattr(structural, name) for name in TOP_LEVEL],
+    "structural.choice": [getattr(choice, name) for name in choice.__all__],
+    "structural.counterfactual": [
+        getattr(counterfactual, name) for name in counterfactual.__all__ if name not in demand.__all__
+    ],
+    "structural.demand": [getattr(demand, name) for name in demand.__all__],
+    "structural.datasets": [getattr(datasets, name) for name in datasets.__all__],
+    "Results and options": [inference.Settings, inference.Fit, inference.ModelFit, Table, PredictiveCheck, Diagnostics],
+}
+# Users receive these rather than construct them.
+RETURNED = (inference.Fit, choice.ChoiceData, counterfactual.Outcome, Table, PredictiveCheck, Diagnostics, Exception)
+# Public to the package's other layers, but not to users.
+INTERNAL = re.compile(
+    r"_.*|apply|of|title|locate.*|per_case|varies_within_case|case_labels|with_columns|ownership|known_costs|"
+    r"of_types|with_model"
+)
+
+
+def signature(value: Any) -> str:
+    parameters = [
+        parameter.replace(
+            annotation=parameter.empty, **({"default": ...} if "factory" in repr(parameter.default) else {})
+        )
+        for parameter in inspect.signature(value).parameters.values()
+        if parameter.name != "self"
+    ]
+    return str(inspect.Signature(parameters)).replace("=Ellipsis", "")
+
+
+def prose(value: Any) -> str:
+    """The docstring as Markdown, with its Args and Attributes as lists."""
+    text, *lists = re.split(r"^(Args|Attributes):\n", inspect.getdoc(value) or "", flags=re.MULTILINE)
+    for heading, body in zip(lists[::2], lists[1::2], strict=True):
+        entries = re.sub(r"^    (\S[^:]*):", r"- `\1`:", re.sub(r"\n {8}", " ", body), flags=re.MULTILINE)
+        text += ("Attributes:\n\n" if heading == "Attributes" else "") + entries
+    return text.strip()
+
+
+def entry(value: Any) -> list[str]:
+    constructed = not (isinstance(value, type) and (issubclass(value, RETURNED) or inspect.isabstract(value)))
+    constructed = constructed and not getattr(value, "_is_protocol", False)
+    lines = [f"### {value.__name__}"]
+    if constructed:
+        lines.append(f"```python\n{value.__name__}{signature(value)}\n```")
+    lines.append(prose(value))
+    if not isinstance(value, type):
+        return lines
+    fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
+    for name in vars(value):
+        member = None if name in fields or INTERNAL.fullmatch(name) else getattr(value, name)
+        if inspect.isroutine(member) and not hasattr(member, "attrname") and member.__doc__:
+            lines += [f"#### `{value.__name__}.{name}{signature(member)}`", prose(member)]
+        elif (isinstance(member, property) or hasattr(member, "attrname")) and member.__doc__:
+            lines += [f"#### `{value.__name__}.{name}`", prose(member)]
+    return lines
+
+
+def render() -> str:
+    lines = ["# API reference", "Built from the docstrings by `make docs`."]
+    for title, values in SECTIONS.items():
+        lines += [f"## {title}", *(line for value in values for line in entry(value))]
+    return "\n\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")

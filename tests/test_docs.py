@@ -1,0 +1,20 @@
+"""The examples in the docs run, and the API reference matches the docstrings."""
+
+import re
+import runpy
+
+import pytest
+from conftest import ROOT, problems_allowed
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/choice.md", "docs/pricing.md", "docs/custom-models.md"])
+def test_examples_run(page, capsys):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    with problems_allowed():
+        exec("\n".join(blocks), {"__name__": "__docs__"})
+    assert re.search(r"lower +\w*upper", capsys.readouterr().out)
+
+
+def test_the_api_reference_is_current():
+    builder = runpy.run_path(str(ROOT / "docs/build_api.py"))
+    assert builder["render"]() == builder["PAGE"].read_text(encoding="utf-8"), "run `make docs`"
