@@ -61,6 +61,11 @@ def test_other_formats_give_the_clean_table(tmp_path):
         assert_expected(read_table(tmp_path / name))
 
 
+def test_number_cells_are_not_reread_with_the_text_cells_decimal_mark(tmp_path):
+    pd.DataFrame({"typed": ["5,25", "1,5"], "number": [1.234, -2.5e-7]}).to_excel(tmp_path / "a.xlsx", index=False)
+    assert read_table(tmp_path / "a.xlsx").to_numpy().tolist() == [[5.25, 1.234], [1.5, -2.5e-7]]
+
+
 def test_several_sheets_need_a_name(tmp_path):
     with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
         EXPECTED.head(2).to_excel(book, sheet_name="old", index=False)
@@ -75,6 +80,7 @@ def test_several_sheets_need_a_name(tmp_path):
     [
         ("a;b\n1;1,234\n2;2,500\n", r"'b' holds values such as '1,234' \(row 2\).*decimal="),
         ("a;b\n1;1.234\n2;2.500\n", "decimals or thousands"),
+        ('a,b\n"1,2",1.250\n"2,3",2.500\n', "decimals or thousands"),
         (CLEAN.encode("cp1252"), "not utf-8.*encoding="),
         (CLEAN.encode("utf-16"), "not utf-8.*encoding="),
         (CLEAN.replace("5.25", "5,25"), "Row 2 has more values than the header"),

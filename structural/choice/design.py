@@ -1,19 +1,17 @@
 """A formula bound to choice data: which terms enter utility, and how to compute them on any data."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.stats import spearmanr
 
 from structural.choice.control import FirstStage, fit_first_stage
 from structural.choice.data import ChoiceData
 from structural.demand.market import Market
-from structural.errors import DataError, listing, show
+from structural.errors import DataError, listing
 from structural.numerics.memory import require_memory
-from structural.results.result import Finding
 from structural.tables.expressions import columns_of, degree_in
 from structural.tables.formulas import Binder, Encoding, Term, parse_formula, refuse_term, term_values
 from structural.tables.frames import match, position
@@ -186,11 +184,11 @@ def bind_design(
 
     items = tuple(data.items.tolist())
     outside = None if data.outside is None else items.index(data.outside)
-    personal = _columns([*case_terms, *(term for _, terms in shifts for term in terms)])
+    personal = term_columns([*case_terms, *(term for _, terms in shifts for term in terms)])
     if data.price in personal:
         raise DataError(f"The price {data.price!r} differs between items, so it belongs before the bar.")
     features = binder.encoding.features(data.frame, data.locate)
-    unpriced = _columns([term for term in item_terms if data.price not in columns_of(term.expression)])
+    unpriced = term_columns([term for term in item_terms if data.price not in columns_of(term.expression)])
     consumer_features = tuple(
         name
         for name, values in features.items()
@@ -204,7 +202,7 @@ def bind_design(
         if endogenous is not None:
             raise DataError(f"endogenous={endogenous!r} needs instruments=.")
         return design
-    if suspect is None or suspect not in _columns(item_terms):
+    if suspect is None or suspect not in term_columns(item_terms):
         raise DataError("instruments= needs the data's price=, or the column named by endogenous=, in the formula.")
     exogenous = tuple(term for term in item_terms if suspect not in columns_of(term.expression))
     inputs = (Term(suspect, ("column", suspect)), *excluded, *exogenous, *case_terms)
@@ -214,33 +212,7 @@ def bind_design(
     return dataclasses.replace(design, first_stage=first_stage)
 
 
-def hidden_price_findings(design: Design, data: ChoiceData, features: Mapping[str, np.ndarray]) -> list[Finding]:
-    """Spot a column that was computed from price beforehand, and so would stay put when price moves."""
-    if design.price is None:
-        return []
-    rows = np.flatnonzero(~data.is_outside[:2000])
-    price = features[design.price][rows]
-    if np.unique(price).size < 4:
-        return []
-    same_case = np.diff(np.searchsorted(data.starts, rows, side="right")) == 0
-    suspects = []
-    for name in sorted(_columns(design.item_terms) - {design.price, *design.consumer_features}):
-        values = features[name][rows].astype(float)
-        if np.unique(values).size < 4:
-            continue
-        crossed = (values[1:] * price[:-1])[same_case], (values[:-1] * price[1:])[same_case]
-        proportional = same_case.sum() > 10 and np.allclose(*crossed, rtol=1e-6, atol=0)
-        if proportional or abs(spearmanr(values, price).statistic) > 0.99999:
-            suspects.append(name)
-    message = (
-        f"{listing(suspects)} looks computed from {show(design.price)}, but elasticities and counterfactuals would "
-        f"hold it fixed when the price moves. Write it in the formula instead, as in log({design.price}) or "
-        f"{design.price}:income."
-    )
-    return [Finding(message, problem=True)] if suspects and design.price_terms else []
-
-
-def _columns(terms: Sequence[Term]) -> frozenset[str]:
+def term_columns(terms: Sequence[Term]) -> frozenset[str]:
     return frozenset().union(*(columns_of(term.expression) for term in terms))
 
 

@@ -1,4 +1,4 @@
-"""Hand a choice model to the inference engine: starting values, the method, and what to say about the result."""
+"""Hand a choice model to the inference engine: by maximum likelihood, or for its posterior."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from structural.choice.cases import CaseLikelihood
+from structural.choice.findings import nest_findings, panel_findings
 from structural.choice.hierarchy import ChoiceHierarchy, Panel
-from structural.choice.priors import Priors, sample_parameters, site_values, typical_sizes
+from structural.choice.priors import Priors, sample_parameters
 from structural.choice.problem import Problem
 from structural.choice.program import ModelData, choice_model
 from structural.choice.simulated import SimulatedTerms, UserBlock, simulation_mean_square, user_blocks
-from structural.errors import listing
+from structural.choice.starts import from_pooled_logit, neutral_point, pooled_logit, rough_maximum, unconstrained_start
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.chains import require_room_for_draws
 from structural.inference.covariance import covariance_of, first_stage_covariance
@@ -29,9 +30,7 @@ from structural.inference.settings import Settings
 from structural.inference.starts import Gaussian, finite_start, has_finite_slope, laplace, posterior_slope
 from structural.inference.svi import fit_svi
 from structural.numerics.batches import map_draws
-from structural.numerics.compilation import compiled
 from structural.numerics.linear import inverse_root
-from structural.numerics.maximize import maximize
 from structural.numerics.precision import to_device
 from structural.results.result import Finding
 
@@ -57,7 +56,7 @@ def by_likelihood(
     specification, layout = problem.specification, problem.specification.layout
     spread = problem.checked_spread(has_priors=False)
     require_room_for_draws(settings, layout.size)
-    first = specification.vector(start, "start=", _neutral(problem, spread))
+    first = specification.vector(start, "start=", neutral_point(problem, spread))
     sample = Sample(problem.scaled_weights, problem.weight_scale, problem.data.weights_are_counts, *clusters)
     metric = None
     if layout.tastes is None:
@@ -66,12 +65,12 @@ def by_likelihood(
             AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many, sample=sample
         )
         if not start:
-            first, metric = _rough_maximum(problem, likelihood, first)
+            first, metric = rough_maximum(problem, likelihood, first)
     else:
         blocks, counts = _user_blocks(problem, simulations, settings.seed, whole=False)
-        pooled = _pooled_likelihood(problem)
+        pooled = pooled_logit(problem)
         likelihood = Likelihood(SimulatedTerms(layout), blocks, counts, layout.size, slopes=True, sample=sample)
-        first = specification.vector(start, "start=", _from_pooled_logit(problem, pooled, spread))
+        first = specification.vector(start, "start=", from_pooled_logit(problem, pooled, spread))
         metric = likelihood.outer_product(first) if likelihood.units > 2 * layout.size else None
 
     optimum = maximize_likelihood(
@@ -89,7 +88,7 @@ def by_likelihood(
     estimates = Estimates.from_optimum(
         specification.variables, specification.report, point, covariance, draws, on_boundary=bool(at_bound.any())
     )
-    findings = [*optimum.findings, *findings, *_nest_findings(problem, point, at_bound)]
+    findings = [*optimum.findings, *findings, *nest_findings(problem, point, at_bound)]
     solution = Solution(point, draws, estimates, findings, optimum.maximum.value * problem.weight_scale)
     if layout.tastes is None:
         return solution
@@ -109,10 +108,10 @@ def by_posterior(problem: Problem, settings: Settings, replaced: Mapping[str, An
         settings.method == "svi" or (weights is not None and not np.allclose(weights, 1.0))
     )
     blocks = _user_blocks(problem, simulations, settings.seed, whole=True)[0] if integrated else []
-    first = _neutral(problem, spread)
+    first = neutral_point(problem, spread)
     if layout.tastes is not None:
-        first = _from_pooled_logit(problem, _pooled_likelihood(problem), spread)
-    start, scale = _unconstrained(problem, prior, priors, first, spread)
+        first = from_pooled_logit(problem, pooled_logit(problem), spread)
+    start, scale = unconstrained_start(problem, prior, priors, first, spread)
 
     if layout.tastes is not None and not integrated:
         panel = to_device(Panel.of(layout, problem.strips, problem.demographics))._replace(priors=priors)
@@ -136,11 +135,11 @@ def by_posterior(problem: Problem, settings: Settings, replaced: Mapping[str, An
     point = specification.vector(means, "The posterior mean")
     findings = posterior_findings(posterior, estimates, settings)
     if layout.upper is not None:
-        findings += _nest_findings(problem, point, (flat > np.log(0.95)).mean(axis=0) * np.isfinite(layout.upper) > 0.5)
+        findings += nest_findings(problem, point, (flat > np.log(0.95)).mean(axis=0) * np.isfinite(layout.upper) > 0.5)
     else:
-        findings += _nest_findings(problem, point, np.zeros(layout.size, bool))
+        findings += nest_findings(problem, point, np.zeros(layout.size, bool))
     if layout.tastes is None and problem.data.user_of_case is not None:
-        findings += _panel_findings(problem, point)
+        findings += panel_findings(problem, point)
     solution = Solution(point, flat.reshape(shape), estimates, findings, statistics=posterior.statistics)
     if integrated:
         return _with_simulation_error(solution, problem, blocks, np.atleast_2d(np.cov(flat.T)), settings.seed)
@@ -151,113 +150,10 @@ def _parameters(prior: Program, position: Any, priors: Priors) -> Any:
     return prior.constrain(position, priors)["parameters"]
 
 
-def _neutral(problem: Problem, spread: np.ndarray) -> np.ndarray:
-    """No effects, nests a little short of plain logit, and tastes with a moderate, uncorrelated spread."""
-    layout = problem.specification.layout
-    point = np.zeros(layout.size)
-    if layout.nests is not None:
-        point[layout.coefficients :] = np.log(0.8)
-    if layout.tastes is not None:
-        rows, columns = layout.tastes.entries
-        sizes = typical_sizes(problem.specification, spread, problem.demographics)
-        point[-rows.size :] = 0.5 * (rows == columns) * sizes[-rows.size :]
-    return point
-
-
-def _rough_maximum(problem: Problem, likelihood: Likelihood, first: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """A start near the top: with the nests held, since they mean nothing at zero utility; on a sample, if large."""
-    layout = problem.specification.layout
-    if layout.nests is None and not likelihood.has_slope:
-        return first, None
-    step = 16 if likelihood.has_slope else 1
-    sample = likelihood.every(step)
-    held = layout.held | (np.arange(layout.size) >= layout.coefficients)
-    rough = maximize(sample.curvature, first, held=held, max_iterations=5)
-    trusted = layout.nests is None and np.linalg.eigvalsh(rough.information[np.ix_(~held, ~held)])[0] > 0
-    return rough.point, rough.information * likelihood.units / sample.units if trusted else None
-
-
-def _pooled_likelihood(problem: Problem) -> Likelihood:
-    layout = dataclasses.replace(problem.specification.layout, tastes=None)
-    return Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size)
-
-
-def _from_pooled_logit(problem: Problem, pooled: Likelihood, spread: np.ndarray) -> np.ndarray:
-    layout = problem.specification.layout
-    size, point = layout.coefficients, _neutral(problem, spread)
-    # A light ridge keeps the start finite when only the priors identify the model.
-    ridge = 0.04 * spread**2
-
-    def curvature(coefficients: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
-        value, gradient, information = pooled.curvature(coefficients)
-        return value - ridge @ coefficients**2 / 2, gradient - ridge * coefficients, information + np.diag(ridge)
-
-    point[:size] = maximize(curvature, np.zeros(size), held=layout.held[:size], max_iterations=5).point
-    for column, sign in zip(layout.random.columns, layout.random.signs, strict=True):
-        if sign:
-            point[column] = np.log(max(sign * point[column], 0.05 / spread[column]))
-    return point
-
-
 def _user_blocks(problem: Problem, simulations: int, seed: int, *, whole: bool) -> tuple[list[UserBlock], list[int]]:
     weights = np.ones(problem.demographics.shape[1]) if problem.scaled_weights is None else problem.scaled_weights
     layout = problem.specification.layout
     return user_blocks(layout, problem.strips, problem.demographics, weights, simulations, seed, whole=whole)
-
-
-def _unconstrained(
-    problem: Problem, prior: Program, priors: Priors, point: np.ndarray, spread: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`point` in the sampler's coordinates, and a rough posterior spread of each, from how far a small change goes."""
-    specification = problem.specification
-    values = specification.interpretable(point[None])[0]
-    units = problem.demographics.shape[1] if specification.layout.tastes else len(problem.data.cases)
-    nudge = 1e-6 * typical_sizes(specification, spread, problem.demographics)
-    here, nearby = (site_values(priors, at) for at in (values, values + nudge))
-    unconstrain = compiled(Program.unconstrain, prior, here, priors)
-    start, moved = (np.asarray(unconstrain(at, priors)) for at in (here, nearby))
-    # A value outside a replaced prior's support has no coordinate; zero is the middle of that support.
-    scale = np.abs(moved - start) * 1e6
-    scale = np.where(np.isfinite(scale) & (scale > 0), scale, 1.0) / np.sqrt(units)
-    return np.where(np.isfinite(start), start, 0.0), scale
-
-
-def _nest_findings(problem: Problem, point: np.ndarray, at_bound: np.ndarray) -> list[Finding]:
-    layout, names = problem.specification.layout, np.array(problem.specification.names)
-    if layout.nests is None:
-        return []
-    if at_bound.any():
-        message = (
-            f"The bound lambda <= 1 binds for {listing(names[at_bound])}: the data do not find these items closer "
-            "substitutes than the rest. Reconsider the nests, or lift the bound with bounded=False."
-        )
-        return [Finding(message, problem=True)]
-    if (above := (np.arange(layout.size) >= layout.coefficients) & (point > 0)).any():
-        message = (
-            f"{listing(names[above])} is above 1, which is not consistent with utility maximisation everywhere. "
-            "Substitution and surplus may be meaningless; reconsider the nests."
-        )
-        return [Finding(message, problem=True)]
-    return []
-
-
-def _panel_findings(problem: Problem, point: np.ndarray) -> list[Finding]:
-    """A posterior takes each choice as independent. Say so when a user's choices plainly are not."""
-    layout, data = problem.specification.layout, problem.data
-    assert data.users is not None
-    if layout.first_stage or not 2 * layout.size < len(data.users) < len(data.cases):
-        return []
-    sample = Sample(problem.scaled_weights, clusters=data.user_of_case)
-    likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, sample=sample)
-    likelihood.curvature(point)
-    products = likelihood.latest_products()
-    factor = inverse_root(products.by_observation)
-    inflation = np.sqrt(np.trace(factor.T @ products.by_cluster @ factor) / layout.size)
-    message = (
-        f"A user's choices resemble each other more than this model allows, so its intervals are too narrow, "
-        f"roughly {inflation:.1f} times. Use MixedLogit, or method='mle', whose errors are clustered by user."
-    )
-    return [Finding(message, problem=True)] if inflation > 1.5 else []
 
 
 def _with_simulation_error(

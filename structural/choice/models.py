@@ -10,8 +10,9 @@ import jax
 import numpy as np
 
 from structural.choice.data import ChoiceData
-from structural.choice.design import Design, bind_design, hidden_price_findings
+from structural.choice.design import Design, bind_design
 from structural.choice.estimation import by_likelihood, by_posterior
+from structural.choice.findings import hidden_price_findings
 from structural.choice.fits import ChoiceFit
 from structural.choice.layout import Layout, Nests, Tastes
 from structural.choice.priors import sample_parameters

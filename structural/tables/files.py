@@ -2,9 +2,11 @@
 
 import csv
 import io
+import math
 import os
 import zipfile
 from collections import Counter
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
@@ -47,7 +49,7 @@ def read_table(
         if kind == ".dta":
             return as_frame(pd.read_stata(path))
         if kind in (".xlsx", ".xlsm"):
-            return _typed(_below_header(_sheet_cells(path, sheet)), decimal, usual_decimal=".")
+            return _typed(_below_header(_sheet_cells(path, sheet).map(_without_mark)), decimal, usual_decimal=None)
         if kind in (".csv", ".tsv", ".txt"):
             cells, separator = _text_cells(path.read_text(encoding=encoding))
             return _typed(_below_header(cells), decimal, usual_decimal="." if separator == "," else None)
@@ -101,6 +103,14 @@ def _sheet_cells(path: Path, sheet: str | None) -> pd.DataFrame:
     return next(iter(tables.values()))
 
 
+def _without_mark(cell: object) -> object:
+    """A number cell as `525e-2`, so that the decimal mark of the sheet's text cells cannot change its value."""
+    if not isinstance(cell, float) or not math.isfinite(cell):
+        return cell
+    sign, digits, exponent = Decimal(repr(cell)).as_tuple()
+    return f"{'-' * sign}{''.join(map(str, digits))}e{exponent}"
+
+
 def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     """The table under the first row that is about as wide as the data."""
     cells = cells.fillna("").astype(str).apply(lambda column: column.str.strip())
@@ -151,9 +161,11 @@ def _typed(table: pd.DataFrame, decimal: str | None, usual_decimal: str | None) 
             continue
         mark = marks[0]
         if len(marks) == 2 and (marked := text[text.str.contains("[.,]", na=False)]).size:
-            if len(settled) == 1:
-                mark = next(iter(settled))
-            elif usual_decimal is None or marked.str.contains(",").any():
+            # The other columns decide, unless they contradict what the kind of file suggests.
+            candidates = settled | ({usual_decimal} if usual_decimal else set())
+            if len(candidates) == 1 and (settled or not marked.str.contains(",").any()):
+                mark = candidates.pop()
+            else:
                 raise DataError(
                     f"Column {name!r} holds values such as {marked.iloc[0]!r} (row {marked.index[0]}), where the "
                     "mark could separate decimals or thousands. Say which with decimal='.' or decimal=','."

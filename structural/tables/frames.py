@@ -1,5 +1,6 @@
 """Data frames as they arrive, and looking up the names that users type."""
 
+import unicodedata
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -33,7 +34,7 @@ def spelling(label: Any) -> str:
     """What stays the same when a label is retyped: `' Dannon'` and `'dannon'`, or `3`, `3.0` and `'3'`."""
     if isinstance(label, float | np.floating) and float(label).is_integer():
         label = int(label)
-    return " ".join(str(label).split()).casefold()
+    return " ".join(unicodedata.normalize("NFKC", str(label)).split()).casefold()
 
 
 def match(wanted: Any, known: Iterable[Any]) -> int | None:
