@@ -38,7 +38,7 @@ RETURNED = (inference.Fit, choice.ChoiceData, counterfactual.Outcome, Table, Pre
 # Public to the package's other layers, but not to users.
 INTERNAL = re.compile(
     r"_.*|apply|of|title|locate.*|per_case|varies_within_case|case_labels|with_columns|ownership|known_costs|"
-    r"of_types|with_model"
+    r"of_types|averaged|with_model"
 )
 
 

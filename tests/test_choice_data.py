@@ -267,3 +267,23 @@ def test_a_problem_too_large_for_memory_is_refused_with_its_size(table):
         MIXED.fit(long_data(table), "mle", simulations=10**10)
     with pytest.raises(DataError, match=r"would need about [\d,.]+ GB"):
         MODEL.fit(long_data(table), draws=10**11)
+
+
+def test_half_described_outside_goods_are_refused(table):
+    with pytest.raises(DataError, match=r"only in the .* cases that chose it"):
+        long_data(table[(table["item"] != "a") | (table["chosen"] == 1)], outside="a")
+    with pytest.raises(DataError, match=r"'quality' is missing.*case = 2; item = 'a'"):
+        MODEL.fit(long_data(changed(table.copy(), 8, quality=np.nan), outside="a"), "mle")
+    with pytest.raises(DataError, match="outside='nope' is never chosen"):
+        wide_data(widen(table), outside="nope")
+
+
+def test_categorical_dtypes_of_numeric_roles_are_numbers(table):
+    coded = long_data(table.astype({"chosen": "category", "price": "category"}))
+    assert_same(estimates(coded), estimates(long_data(table)))
+
+
+@pytest.mark.parametrize("formula", ["price + price^2", "price**2", "price / quality"])
+def test_arithmetic_outside_a_function_is_refused(formula):
+    with pytest.raises(DataError, match=r"Write I\("):
+        choice.Logit(formula)

@@ -302,3 +302,8 @@ def test_predictive_checks_tell_the_true_model_from_a_wrong_one(mixed_data, mixe
     prior = MIXED.prior_predictive(mixed_data).summary().loc["share of a"]
     assert prior["lower"] < 0.02
     assert prior["upper"] > 0.6
+
+
+def test_clustered_errors_do_not_count_as_parameters_in_loo(yogurt_logit):
+    loo = az.loo(yogurt_logit.idata)
+    assert (loo.p if hasattr(loo, "p") else loo.p_loo) == pytest.approx(5, abs=1)

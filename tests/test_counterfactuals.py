@@ -98,7 +98,7 @@ def test_no_firm_gains_by_deviating_from_the_merged_equilibrium(any_fit):
     fit, outside = any_fit
     outcome = at_point(fit, cf.Merger("A", "B", cost_change=-0.03), supply=SEPARATE, **outside)
     prices, costs = outcome.summary().loc["price", "counterfactual"], outcome.costs()["estimate"] * [0.97, 0.97, 1, 1]
-    market = fit.market().at_means()
+    market = fit.one_price_market(fit.market())[0]
     for owned in (["a", "b"], ["c"]):
 
         def loss(own, owned=owned):
@@ -358,3 +358,40 @@ def test_a_users_own_demand_gets_the_textbook_merger():
         )
         area = (after - before) * (20 - (1 - cross) * (before + after))
         assert summary.loc[("consumer_surplus", "all"), "change"] == pytest.approx(-area, rel=1e-5)
+
+
+def test_one_market_does_not_depend_on_how_a_dummy_is_written(yogurt):
+    fits = [choice.Logit(f"price + {term}").fit(yogurt, "mle") for term in ("feat", "I(feat > 0)")]
+    rises = [at_point(fit, cf.Merger("A", "B"), supply=SUPPLY, outside_share=0.5).summary()["change"] for fit in fits]
+    assert rises[1]["price", "dannon"] == pytest.approx(rises[0]["price", "dannon"], rel=0.02)
+
+
+def test_features_are_not_averaged_when_that_would_distort_the_shares():
+    model = choice.Logit("price + quality")
+    truth = {"price": -1, "quality": 4, "intercept[a]": 0, "intercept[b]": -2}
+    table = datasets.simulate_choices(model, truth, items="ab", users=300, outside="none")
+    fit = model.fit(long_data(table, outside="none"), "mle")
+    outcome = cf.optimal_prices(fit, ["b"], {"b": 0.5}, draws=0)
+    np.testing.assert_allclose(outcome.summary().loc["share", "baseline"], fit.predict().mean(), atol=0.015)
+    assert any("keeps its own item features" in assumption for assumption in outcome.assumptions)
+
+
+def test_prices_too_spread_out_for_one_market_are_pointed_out():
+    model = choice.Logit("price")
+    table = datasets.simulate_choices(model, {"price": -8, "intercept[a]": 12}, items="a", outside="none")
+    outcome = at_point(model.fit(long_data(table, outside="none"), "mle"), supply=cf.Bertrand({"a": "A"}))
+    assert any("one price per item is a real change" in assumption for assumption in outcome.assumptions)
+
+
+def test_new_data_cannot_lose_the_outside_good(interacted_fit):
+    products = long_data(interacted_fit.data.to_long().query("item != 'none'"), chosen=None)
+    for call in (interacted_fit.predict, lambda data: cf.evaluate(interacted_fit, at=data)):
+        with pytest.raises(DataError, match="Pass outside='none'"):
+            call(products)
+
+
+def test_prices_may_be_a_series_but_not_negative(yogurt_logit):
+    summary = at_point(yogurt_logit, cf.PriceChange(to=pd.Series({"dannon": 9.0}))).summary()
+    assert summary.loc[("price", "dannon"), "counterfactual"] == pytest.approx(9)
+    with pytest.raises(DataError, match="'dannon' negative"):
+        at_point(yogurt_logit, cf.PriceChange(by={"dannon": -20}))

@@ -1,5 +1,6 @@
 """The examples in the docs run, and the API reference matches the docstrings."""
 
+import json
 import re
 import runpy
 
@@ -18,3 +19,12 @@ def test_examples_run(page, capsys):
 def test_the_api_reference_is_current():
     builder = runpy.run_path(str(ROOT / "docs/build_api.py"))
     assert builder["render"]() == builder["PAGE"].read_text(encoding="utf-8"), "run `make docs`"
+
+
+def test_notebooks_are_executed_and_quiet():
+    for path in (ROOT / "notebooks").glob("*.ipynb"):
+        cells = [cell for cell in json.loads(path.read_text(encoding="utf-8"))["cells"] if cell["cell_type"] == "code"]
+        assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+        assert not [
+            o for cell in cells for o in cell["outputs"] if o["output_type"] == "error" or o.get("name") == "stderr"
+        ]

@@ -99,3 +99,8 @@ def test_willingness_to_pay_warns_when_price_may_not_matter(table):
 def test_price_questions_need_a_price(table):
     with pytest.raises(DataError, match="no price"):
         choice.Logit("price + quality").fit(long_data(table, price=None), "mle").elasticities()
+
+
+def test_item_dummies_in_a_price_slope_have_no_willingness_to_pay(table):
+    fit = choice.Logit("price:C(item) + quality").fit(long_data(table), "mle")
+    assert list(fit.willingness_to_pay().index) == ["quality"]

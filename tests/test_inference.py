@@ -216,3 +216,13 @@ def test_a_long_run_shows_progress_and_stops_on_ctrl_c():
         assert "KeyboardInterrupt" in process.communicate(timeout=30)[1]
     finally:
         process.kill()
+
+
+def test_lists_are_data_and_accidental_broadcasting_is_refused():
+    def model(x, y):
+        numpyro.sample("y", dist.Normal(numpyro.sample("slope", dist.Normal()) * x, 1), obs=y)
+
+    fit = structural.fit(model, {"x": [1, 2, 3], "y": [2.0, 4.0, 6.0]}, "mle")
+    assert fit.summary().loc["slope", "estimate"] == pytest.approx(2)
+    with pytest.raises(DataError, match=r"shape \(3, 1\).*\(3, 3\)"):
+        structural.fit(model, {"x": np.ones(3), "y": np.ones((3, 1))}, "mle")

@@ -254,6 +254,8 @@ class ChoiceData:
             data._require_one_choice(picked, str(chosen))
         if available is not None:
             data, picked = data._available_rows(column_name(data.frame, available, "available="), picked)
+        if picked is not None and outside is not None:
+            data._require_outside_on_offer(picked)
         fields: dict[str, Any] = {"chosen_rows": None if picked is None else np.flatnonzero(picked)}
         if user is not None:
             fields["user_of_case"], fields["users"] = data.case_labels(user, "user")
@@ -279,6 +281,14 @@ class ChoiceData:
             raise DataError(
                 f"Each case needs exactly one chosen item, but column {name!r} marks several in "
                 f"{self.locate_cases(several)}. Give each purchase a case of its own."
+            )
+
+    def _require_outside_on_offer(self, picked: np.ndarray) -> None:
+        taken = picked[self.is_outside]
+        if taken.size < len(self.cases) and taken.all():
+            raise DataError(
+                f"The outside good {show(self.outside)} has a row only in the {taken.size:,} cases that chose it, "
+                "which would mean that nobody else could. Give it a row in every case, or in none."
             )
 
     def _available_rows(self, name: str, picked: np.ndarray | None) -> tuple["ChoiceData", np.ndarray | None]:

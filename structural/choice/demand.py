@@ -48,7 +48,7 @@ class ChoiceDemand:
         if specification.layout.tastes is None:
             return cls(specification)
         types, items = market.prices.shape
-        affordable = min(2**27 / (types * evaluations), 2**22 / (types * items))
+        affordable = min(2**29 / evaluations, 2**22) / (types * items)
         nodes = np.clip(max(affordable, 2 * MAX_NODES / types), 4, MAX_NODES)
         return cls(specification, 2 ** int(np.log2(nodes)))
 
@@ -61,11 +61,22 @@ class ChoiceDemand:
         return self.specification.design.money_is_linear
 
     def quantities(self, parameters: ChoiceParameters, market: Market) -> Float[Array, "type item"]:
-        choices = self._choices(parameters, market)
-        probabilities = choices.probabilities
-        if parameters.outside_utility is not None:
-            probabilities = probabilities * jax.nn.sigmoid(choices.inclusive_value - parameters.outside_utility)
-        return probabilities.mean(axis=2).T
+        return self._probabilities(parameters, market).mean(axis=2).T
+
+    def price_jacobian(self, parameters: ChoiceParameters, market: Market, step: Array) -> Float[Array, "item item"]:
+        """From `dP_j/du_k = P_k (1[j = k] / lambda - P_j - 1[same nest] (1 / lambda - 1) P_j / P_nest)`."""
+        layout, bought = self.specification.layout, self._probabilities(parameters, market)
+        slope = jnp.where(market.inside[:, None, None], self.marginal_utility(parameters, market), 0.0)
+        pushed = (bought * slope * (step.T * market.weights)[..., None]).reshape(len(bought), -1) / bought.shape[2]
+        bought = bought.reshape(pushed.shape)
+        if layout.nests is None:
+            return jnp.diag(pushed.sum(axis=1)) - bought @ pushed.T
+        nest = jnp.asarray(layout.nests.nest_of_item)[market.like]
+        closeness = 1 / layout.dissimilarities(parameters.vector)[nest]
+        nest_total = jax.ops.segment_sum(bought, nest, len(layout.nests.parameter_of_nest))[nest]
+        within = (bought / jnp.where(nest_total > 0, nest_total, 1.0)) @ pushed.T
+        own = jnp.diag(closeness * pushed.sum(axis=1))
+        return own - bought @ pushed.T - (nest[:, None] == nest) * (closeness - 1) * within
 
     def surplus(self, parameters: ChoiceParameters, market: Market) -> Float[Array, " type"]:
         """The log-sum over the marginal utility of money (Small and Rosen 1981), among those who dislike price."""
@@ -98,6 +109,12 @@ class ChoiceDemand:
             return self._utility(parameters, market.replace(features=moved))
 
         return jax.jvp(utility, (0.0,), (1.0,))[1]
+
+    def _probabilities(self, parameters: ChoiceParameters, market: Market) -> ByNode:
+        choices = self._choices(parameters, market)
+        if parameters.outside_utility is None:
+            return choices.probabilities
+        return choices.probabilities * jax.nn.sigmoid(choices.inclusive_value - parameters.outside_utility)
 
     def _choices(self, parameters: ChoiceParameters, market: Market) -> Choices:
         layout = self.specification.layout

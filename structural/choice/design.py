@@ -10,11 +10,12 @@ import numpy as np
 from structural.choice.control import FirstStage, fit_first_stage
 from structural.choice.data import ChoiceData
 from structural.demand.market import Market
-from structural.errors import DataError, listing
+from structural.errors import DataError, listing, show
 from structural.numerics.memory import require_memory
 from structural.tables.expressions import columns_of, degree_in
 from structural.tables.formulas import Binder, Encoding, Term, parse_formula, refuse_term, term_values
 from structural.tables.frames import match, position
+from structural.tables.values import refuse_missing
 
 Features = dict[str, np.ndarray]
 INTERCEPT = Term("intercept", ("number", 1.0))
@@ -92,7 +93,15 @@ class Design:
     def features(self, data: ChoiceData) -> Features:
         """Everything that the terms read, by row."""
         outside = self.outside_rows(data)
+        if self.outside is not None and not outside.any():
+            label = show(self.items[self.outside])
+            raise DataError(f"The model has the outside good {label}, and these data do not. Pass outside={label}.")
         features = self.encoding.features(data.frame, data.locate)
+        for name in features.keys() - set(self.consumer_features) if self.outside is not None else ():
+            # Blank means zero for the outside good, unless its other rows show that it has real values.
+            own = features[name][outside]
+            if np.isnan(own).any() and np.nan_to_num(own).any():
+                refuse_missing(self.encoding.source(name), outside & np.isnan(features[name]), data.locate)
         if self.price is not None and self.outside is not None:
             features[self.price] = np.where(outside & np.isnan(features[self.price]), 0.0, features[self.price])
         for name in self.consumer_features:
@@ -171,6 +180,8 @@ def bind_design(
     if len(parts) > 2:
         raise DataError(f"The formula {formula!r} has more than one bar. Write 'item terms | case terms'.")
     binder = Binder(data.frame, data.locate)
+    if data.price is not None:
+        binder.number(data.price, "price=")
     has_intercepts = all(() in part for part in parts)
     item_terms = binder.bind(parts[0], has_constant=True)
     case_terms = (INTERCEPT,) * has_intercepts + binder.bind(sum(parts[1:], ()), has_constant=has_intercepts)
@@ -178,8 +189,6 @@ def bind_design(
     excluded = binder.bind(parse_formula(" + ".join(instruments))[0], has_constant=True) if instruments else ()
     if not item_terms and not case_terms:
         raise DataError(f"The formula {formula!r} has no terms.")
-    if data.price is not None:
-        binder.number(data.price, "price=")
     suspect = data.price if endogenous is None else binder.number(endogenous, "endogenous=")
 
     items = tuple(data.items.tolist())

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from structural.choice.demand import MAX_NODES, ChoiceDemand, ChoiceParameters
+from structural.choice.design import term_columns
 from structural.choice.specification import Specification
 from structural.demand import responses
 from structural.demand.market import Market
@@ -15,7 +16,6 @@ from structural.errors import DataError, warn
 from structural.numerics.batches import map_draws
 from structural.numerics.memory import require_memory
 from structural.results.table import Table
-from structural.tables.expressions import columns_of
 from structural.tables.frames import position
 
 _PREDICTION_FLOATS = 2**21
@@ -59,7 +59,7 @@ class Effects:
 
     def marginal_effects(self, feature: str) -> Table:
         design = self._specification.design
-        name = self._feature(feature, [design.price] if design.price_terms else [])
+        name = self._feature(feature)
         if name == design.price:
             return self._table("marginal_effect", _price_slopes, None, ("share", self._offered), (name, self._priced))
         columns = None if self._market.features[name].shape[1] == 1 else self._priced
@@ -70,7 +70,7 @@ class Effects:
     def willingness_to_pay(self, quantile: float) -> Table:
         self._require_price()
         design, market = self._specification.design, self._market.at_means()
-        used = frozenset().union(*(columns_of(term.expression) for term in design.item_terms))
+        used = term_columns([term for term in design.item_terms if term not in design.price_terms])
         features = tuple(
             name for name in self._market.features if name in used and name not in design.consumer_features
         )
@@ -98,10 +98,10 @@ class Effects:
         if not self._specification.design.price_terms:
             raise DataError("The model has no price. Name it with price= in ChoiceData, and use it in the formula.")
 
-    def _feature(self, wanted: str, extra: list[Any]) -> str:
+    def _feature(self, wanted: str) -> str:
         design = self._specification.design
         terms = (*design.item_terms, *design.case_terms, *design.demographic_terms)
-        known = sorted(frozenset(extra).union(*(columns_of(term.expression) for term in terms)))
+        known = sorted(term_columns(terms))
         return known[position(wanted, known, "feature", "marginal_effects()")]
 
     def _table(
@@ -113,9 +113,10 @@ class Effects:
         columns: tuple[str, np.ndarray | None],
     ) -> Table:
         items = pd.Index(self._market.items)
+        passes = 2 if feature is None else len(items)
 
         def values(parameters: Any) -> np.ndarray:
-            demand = ChoiceDemand.sized_for(self._specification, self._market, len(parameters.vector) * len(items))
+            demand = ChoiceDemand.sized_for(self._specification, self._market, len(parameters.vector) * passes)
             matrices = map_draws(_respond, (response, demand, feature), parameters, self._market)[:, rows[1]]
             return matrices if columns[1] is None else matrices[:, :, columns[1]]
 

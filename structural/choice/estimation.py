@@ -17,7 +17,7 @@ from structural.choice.simulated import SimulatedTerms, UserBlock, simulation_me
 from structural.choice.starts import from_pooled_logit, neutral_point, pooled_logit, rough_maximum, unconstrained_start
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.chains import require_room_for_draws
-from structural.inference.covariance import covariance_of, first_stage_covariance
+from structural.inference.covariance import covariance_of, first_stage_covariance, inverse_information
 from structural.inference.estimates import Estimates
 from structural.inference.fits import posterior_findings
 from structural.inference.hierarchical import sample_hierarchy
@@ -30,7 +30,6 @@ from structural.inference.settings import Settings
 from structural.inference.starts import Gaussian, finite_start, has_finite_slope, laplace, posterior_slope
 from structural.inference.svi import fit_svi
 from structural.numerics.batches import map_draws
-from structural.numerics.linear import inverse_root
 from structural.numerics.precision import to_device
 from structural.results.result import Finding
 
@@ -48,6 +47,7 @@ class Solution:
     log_likelihood: float | None = None
     statistics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     simulation_error: np.ndarray | None = None
+    hessian_draws: np.ndarray | None = None
 
 
 def by_likelihood(
@@ -90,11 +90,12 @@ def by_likelihood(
     )
     findings = [*optimum.findings, *findings, *nest_findings(problem, point, at_bound)]
     solution = Solution(point, draws, estimates, findings, optimum.maximum.value * problem.weight_scale)
+    inverse = inverse_information(information, layout.held)
+    hessian_draws = asymptotic_draws(point, inverse, settings.chains * settings.kept, rng, layout.upper)
+    solution = dataclasses.replace(solution, hessian_draws=hessian_draws)
     if layout.tastes is None:
         return solution
-    factor = np.zeros((layout.size, (~layout.held).sum()))
-    factor[~layout.held] = inverse_root(information[np.ix_(~layout.held, ~layout.held)])
-    return _with_simulation_error(solution, problem, blocks, factor @ factor.T, settings.seed)
+    return _with_simulation_error(solution, problem, blocks, inverse, settings.seed)
 
 
 def by_posterior(problem: Problem, settings: Settings, replaced: Mapping[str, Any], simulations: int) -> Solution:

@@ -1,6 +1,7 @@
 """A fitted choice model."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from structural.choice.data import ChoiceData
 from structural.choice.demand import ChoiceDemand, ChoiceParameters
 from structural.choice.effects import Effects, probabilities
 from structural.choice.individuals import case_log_likelihood, user_draws
+from structural.choice.one_price import one_price_market
 from structural.choice.problem import Problem
 from structural.choice.simulation import check_choices, simulate_choices
 from structural.choice.specification import Specification
@@ -41,6 +43,7 @@ class ChoiceFit(Fit):
     point: np.ndarray
     vectors: np.ndarray
     simulation_errors: np.ndarray | None
+    hessian_vectors: np.ndarray | None = None
 
     @property
     def title(self) -> str:
@@ -113,6 +116,9 @@ class ChoiceFit(Fit):
         """The cases of `data`, or of the fit, as the consumer types of one market. `.at_means()` averages it."""
         return self.specification.design.market(self.data if data is None else data).distinct()
 
+    def one_price_market(self, market: Market) -> tuple[Market, list[str]]:
+        return one_price_market(self.specification, self.parameter_draws(0), market)
+
     def demand_for(self, market: Market, evaluations: int = 1) -> ChoiceDemand:
         known = self.specification.design.items
         if market.items[: len(known)] != known or np.max(market.like) >= len(known):
@@ -131,7 +137,7 @@ class ChoiceFit(Fit):
         self.specification.design.item_positions(data)
         if data.chosen_rows is None or len(vectors) < 2:
             raise DataError("Users' own tastes need their choices (chosen=), and at least two draws.")
-        return user_draws(Problem(self.specification, data), vectors, seed)
+        return user_draws(Problem(self.specification, data), vectors, seed, self.settings.progress)
 
     @in_float64
     def _personal_draws(self, data: ChoiceData, draws: int) -> ChoiceParameters:
@@ -149,17 +155,21 @@ class ChoiceFit(Fit):
 
     def _data_groups(self) -> dict[str, xr.Dataset]:
         problem, seed = Problem(self.specification, self.data), self.settings.seed
-        vectors = self.vectors.reshape(-1, self.point.size)
+        # Leave-one-out formulas take the draws for a posterior, whose spread is the Hessian's and not the sandwich's.
+        model_based = self.vectors if self.hessian_vectors is None else self.hessian_vectors
         shape, labels = (*self.vectors.shape[:2], len(self.data.cases)), {"case": coordinate(self.data.cases)}
 
-        def group(dtype: type, compute: Any) -> xr.Dataset:
+        def group(dtype: type, compute: Any, draws: np.ndarray) -> xr.Dataset:
             values = on_request(
-                ("chain", "draw", "case"), shape, dtype, in_float64(lambda: compute(problem, vectors, seed))
+                ("chain", "draw", "case"),
+                shape,
+                dtype,
+                in_float64(lambda: compute(problem, draws.reshape(-1, self.point.size), seed)),
             )
             return xr.Dataset({"choice": values}, labels)
 
         return {
-            "log_likelihood": group(float, case_log_likelihood),
-            "posterior_predictive": group(np.int32, simulate_choices),
+            "log_likelihood": group(float, partial(case_log_likelihood, progress=self.settings.progress), model_based),
+            "posterior_predictive": group(np.int32, simulate_choices, self.vectors),
             "observed_data": xr.Dataset({"choice": ("case", self.data.item_of_row[self.data.chosen_rows])}, labels),
         }

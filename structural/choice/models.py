@@ -113,6 +113,7 @@ class ChoiceModel:
             solution.point,
             solution.draws,
             solution.simulation_error,
+            solution.hessian_draws,
         )
         fit.warn_of_problems()
         return fit

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from structural.errors import DataError, listing, show
+from structural.errors import DataError, listing, show, suggestion
 from structural.numerics.memory import require_memory
 from structural.tables.frames import column_name, match, spelling
 from structural.tables.values import as_labels, row_locator
@@ -44,6 +44,11 @@ def lengthen(
     bought = [label for label in picked if outside is None or spelling(label) != spelling(outside)]
     found = _discover_items(headers, bought, price, sep) if items is None else list(items)
     if outside is not None and match(outside, found) is None:
+        if picks is not None and match(outside, picked) is None and not _item_columns(headers, [outside], sep):
+            raise DataError(
+                f"outside={show(outside)} is never chosen and has no columns. {suggestion(outside, picked)} "
+                "If the data hold only purchases, leave it out and give counterfactuals an outside_share=."
+            )
         found.append(outside if (known := match(outside, picked)) is None else picked[known])
     found = sorted(found, key=lambda label: (isinstance(label, str), label))
     columns = _item_columns(headers, found, sep)

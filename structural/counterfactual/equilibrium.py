@@ -107,8 +107,11 @@ def solve_prices(demand: Demand, parameters: Any, economy: Economy, costs: Items
         return jnp.where(owned, tempted - settled, 0.0).sum() / jnp.where(owned, jnp.abs(settled), 0.0).sum()
 
     settled = profits(end.prices)[0]
-    movers = jnp.concatenate([same_owner, jnp.eye(count, dtype=bool)]) & free
-    gains = jax.lax.map(gain, (_DEVIATIONS[:, None, None] * movers).reshape(-1, count))
+    # Each item alone, and each firm of several items once.
+    firms = same_owner & ((same_owner.argmax(axis=1) == jnp.arange(count)) & (same_owner.sum(axis=1) > 1))[:, None]
+    movers = jnp.concatenate([firms, jnp.eye(count, dtype=bool)]) & free
+    deviations = (_DEVIATIONS[:, None, None] * movers).reshape(-1, count)
+    gains = jax.lax.map(lambda deviation: jax.lax.cond(deviation.any(), gain, jnp.sum, deviation), deviations)
     return Equilibrium(end.prices, end.error <= _TOLERANCE, end.curvature < 0, ~(gains > 1e-6).any())
 
 

@@ -54,7 +54,14 @@ def evaluate(
         progress: Whether long work shows a progress bar.
     """
     setting = Setting.of(fit, demand, at, outside_share, size, one_price=supply is not None)
+    rehearsal = make_plan(setting.observed, scenarios, supply)
+    if setting.is_captive:
+        _refuse_captive_corners(rehearsal)
+    if supply is not None:
+        supply.known_costs(setting.observed)
+    setting = setting.priced(one_price=supply is not None)
     plan = make_plan(setting.market, scenarios, supply)
+    _refuse_negative_prices(plan)
     costs = np.full(len(plan.changed.market.items), np.nan)
     assumptions = ["Firms do not respond: only the prices that a scenario names change."]
     if supply is not None:
@@ -94,8 +101,6 @@ def run_plan(
     prices_move = sets_prices or (plan.changed.price.factor != 1).any() or plan.changed.price.shift.any()
     if not (has_prices := getattr(demand, "has_prices", True)) and prices_move:
         raise DataError("The model has no price. Name it with price= in ChoiceData, and use it in the formula.")
-    if setting.is_captive:
-        _refuse_captive_corners(plan)
     surplus = "formula" if hasattr(demand, "surplus") and getattr(demand, "has_surplus", True) else None
     surplus = surplus or ("area" if has_prices and plan.only_prices_change else None)
 
@@ -149,6 +154,16 @@ def _refuse_captive_corners(plan: Plan) -> None:
             "One firm owns every item and there is no outside good, so it could raise prices without limit. "
             "Use an outside_share= above 0."
         )
+
+
+def _refuse_negative_prices(plan: Plan) -> None:
+    market = plan.changed.market
+    offered = np.where(market.available, market.prices, np.inf).min(axis=0)
+    positive = np.isfinite(offered) & (offered > 0)
+    negative = positive & (plan.changed.price(np.where(positive, offered, 0.0)) < 0)
+    if (negative := negative & (plan.changed.pinned | (plan.firms is None))).any():
+        items = listing(np.array(market.items, object)[negative])
+        raise DataError(f"The scenario makes the price of {items} negative for some consumers. Check its units.")
 
 
 def _is_monopoly(economy: Economy) -> bool:

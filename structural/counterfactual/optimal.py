@@ -100,7 +100,7 @@ def optimal_prices(
         portfolio: The seller's other items, whose prices stay put but whose profit counts.
         outside_share, at, size, demand, draws, seed, progress: As in `evaluate`.
     """
-    setting = Setting.of(fit, demand, at, outside_share, size, one_price=True)
+    setting = Setting.of(fit, demand, at, outside_share, size, one_price=True).priced(one_price=True)
     market, plan = setting.market, Plan.of(setting.market)
     chosen, held = (_positions(plan, labels, asker) for labels, asker in ((items, "items="), (portfolio, "portfolio=")))
     labels = np.array(market.items, object)
@@ -214,7 +214,7 @@ class _Search:
         uphill = np.clip(found.x - found.jac, 0, 1) - found.x
         if not np.abs(uphill).max() < 1e-4 or not np.isfinite(found.fun):
             raise ConvergenceError(
-                "No maximum of expected profit was found. Check that demand is finite within the bounds."
+                "No maximum of expected profit was found. Demand must be finite and smooth between the bounds."
             )
         return np.where(found.x == 1, self.upper, self.lower + found.x * width), -found.fun * unit
 

@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from structural.demand.market import Market
 from structural.errors import DataError, show
@@ -85,7 +86,7 @@ class Plan:
     def by_item(self, values: ByItem, asker: str) -> tuple[np.ndarray, np.ndarray]:
         """Which items are named, and their values. A single number stands for every product."""
         market = self.changed.market
-        if not isinstance(values, Mapping):
+        if not isinstance(values, Mapping | pd.Series):
             return market.inside, np.where(market.inside, number(values, asker), 0.0)
         named, found = np.zeros(len(market.items), bool), np.zeros(len(market.items))
         for label, value in values.items():

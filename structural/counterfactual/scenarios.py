@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from structural.counterfactual.plan import Affine, ByItem, Economy, Plan, number
 from structural.demand.market import Market
@@ -47,7 +48,7 @@ class _Adjustment(Scenario):
             f"{'every product' if item is None else item} {style.format(value if unit is None else value * unit)}"
             for values, style, unit in styles
             if values is not None
-            for item, value in (values.items() if isinstance(values, Mapping) else [(None, values)])
+            for item, value in (values.items() if isinstance(values, Mapping | pd.Series) else [(None, values)])
         ]
         return f"Change the {what} of {', '.join(parts) or 'nothing'}"
 
@@ -164,10 +165,12 @@ class Introduce(Scenario):
         plan.baseline = _with_copy(plan.baseline, source, self.item, np.zeros_like(offered))
         plan.changed = _with_copy(plan.changed, source, self.item, offered)
         for feature, value in (self.features or {}).items():
+            _feature_name(plan.changed.market, feature, "Introduce's features=")
             FeatureChange(feature, to={self.item: value}).apply(plan)
         if self.price is not None:
             PriceChange(to={self.item: self.price}).apply(plan)
         if self.cost is not None:
+            plan.require_supply("Introduce's cost=")
             CostChange(to={self.item: self.cost}).apply(plan)
         if self.firm is not None:
             firms = plan.require_supply("Introduce's firm=")
@@ -205,7 +208,7 @@ class Tax(Scenario):
             f"{'every product' if item is None else item} {style.format(value * unit)}"
             for values, style, unit in ((self.per_unit, "{:g} per unit", 1), (self.rate, "{:g}%", 100))
             if values is not None
-            for item, value in (values.items() if isinstance(values, Mapping) else [(None, values)])
+            for item, value in (values.items() if isinstance(values, Mapping | pd.Series) else [(None, values)])
         ]
         return f"Tax {', '.join(parts)}"
 
@@ -239,6 +242,9 @@ class Merger(Scenario):
         if not isinstance(changes, Mapping):
             market, fraction = plan.changed.market, number(changes, "cost_change=")
             changes = {market.items[index]: fraction for index in np.flatnonzero(merged & market.available.any(axis=0))}
+        named, fractions = plan.by_item(changes, "cost_change=")
+        if (named & ~merged).any() or (fractions < -1).any():
+            raise DataError("cost_change= is a fraction, such as -0.05, for items of the merging firms only.")
         CostChange(relative=changes).apply(plan)
 
     def __str__(self) -> str:

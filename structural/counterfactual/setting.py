@@ -1,11 +1,13 @@
 """From a fit and the user's options to a market, a demand and an outside good."""
 
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from structural.counterfactual.plan import number
 from structural.counterfactual.supply import item_values
@@ -22,6 +24,7 @@ class Setting:
 
     fit: Any
     own_demand: Demand | None
+    at: Any
     observed: Market
     market: Market
     outside_share: float | None
@@ -44,16 +47,8 @@ class Setting:
             raise DataError("demand= needs an object with a method quantities(parameters, market).")
         if not isinstance(fit, DemandFit) and (demand is None or not isinstance(at, Market)):
             raise DataError("This fit has no demand or market of its own. Pass demand= and at=Market(...).")
-        prices = at if isinstance(at, Mapping) else None
-        observed = market = at if isinstance(at, Market) else fit.market(None if prices is not None else at)
-        assumptions = ["Consumers face the prices and features that were observed for each of them."]
-        if one_price:
-            market = observed.at_means()
-            assumptions = ["One market, in which every item has its mean price and features."]
-        if prices is not None:
-            given = item_values(market, prices, "at=")
-            market = market.replace(prices=np.where(np.isnan(given), market.prices, given))
-            assumptions.append(f"Baseline prices are set to {', '.join(f'{k} {v:g}' for k, v in prices.items())}.")
+        market = at if isinstance(at, Market) else fit.market(None if isinstance(at, Mapping | pd.Series) else at)
+        assumptions = []
         if size is not None:
             if not number(size, "size=") > 0:
                 raise DataError(f"size= is the number of consumers, so it must be positive, not {size!r}.")
@@ -63,7 +58,21 @@ class Setting:
         )
         lacks_outside = market.outside is None and hasattr(demand or fit.demand_for(market), "with_outside")
         assumptions += _outside_assumptions(market, outside_share, lacks_outside, one_price)
-        return cls(fit, demand, observed, market, outside_share or None, tuple(assumptions))
+        return cls(fit, demand, at, market, market, outside_share or None, tuple(assumptions))
+
+    def priced(self, *, one_price: bool) -> "Setting":
+        """With the baseline's prices settled. This may evaluate demand, so it comes after the checks of the input."""
+        market = self.observed
+        assumptions = ["Consumers face the prices and features that were observed for each of them."]
+        if one_price:
+            given = isinstance(self.at, Market)
+            market, notes = (market.at_means(()), []) if given else self.fit.one_price_market(market)
+            assumptions = ["One market, in which every item has its mean price.", *notes]
+        if isinstance(self.at, Mapping | pd.Series):
+            prices = item_values(market, self.at, "at=")
+            market = market.replace(prices=np.where(np.isnan(prices), market.prices, prices))
+            assumptions.append(f"Baseline prices are set to {', '.join(f'{k} {v:g}' for k, v in self.at.items())}.")
+        return dataclasses.replace(self, market=market, assumptions=(*assumptions, *self.assumptions))
 
     @property
     def is_captive(self) -> bool:
@@ -85,6 +94,8 @@ class Setting:
                     f"quantities() must return [type, item] = {market.prices.shape}, not {np.shape(quantities)}."
                 )
             extras = [getattr(demand, name) for name in ("surplus", "price_lovers") if hasattr(demand, name)]
+            if hasattr(demand, "price_jacobian"):
+                extras.append(lambda *both: demand.price_jacobian(*both, market.prices))
             return [quantities, *(method(parameters, market) for method in extras)]
 
         return fingerprinted(demand, everything, *to_device((jax.tree.map(lambda leaf: leaf[0], parameters), market)))

@@ -1,7 +1,7 @@
 """What is on offer, at what prices, to which kinds of consumer."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -88,14 +88,16 @@ class Market:
         reach = offered.sum(axis=0)
         return ((offered + (reach == 0) * self.weights[:, None]) * values).sum(axis=0) / (reach + (reach == 0))
 
-    def at_means(self) -> "Market":
-        """The same consumers, all facing each item's mean price and mean features."""
+    def at_means(self, features: Collection[str] | None = None) -> "Market":
+        """The same consumers, all facing each item's mean price, and its mean of `features` (by default, of all)."""
+        return self.averaged(self.features if features is None else features).distinct()
 
-        def averaged(values: np.ndarray) -> np.ndarray:
+    def averaged(self, features: Collection[str]) -> "Market":
+        def mean(values: np.ndarray) -> np.ndarray:
             return np.broadcast_to(self.item_means(values), values.shape) if values.shape[1] > 1 else values
 
-        features = {name: averaged(values) for name, values in self.features.items()}
-        return self.replace(prices=averaged(self.prices), features=features).distinct()
+        changed = {name: mean(self.features[name]) for name in features}
+        return self.replace(prices=mean(self.prices), features=self.features | changed)
 
     def distinct(self) -> "Market":
         """The same market with identical types merged, in an order that does not depend on their order here."""

@@ -15,6 +15,8 @@ class Demand(Protocol):
 
     - `surplus(parameters, market)`: money surplus per consumer, by type. Without it, the change in surplus is the
       area beside the demand curve, which is known when only prices change.
+    - `price_jacobian(parameters, market, step)`: the slope of share `j` (row) as each type's price `k` moves by
+      `step[type, k]`, where a closed form is faster than automatic differentiation.
     - `price_lovers(parameters, market)`: the fraction of consumers who like higher prices.
     - `with_outside(parameters, market, share)`: parameters under which that share of `market` buys nothing. A
       demand with this method has no outside good of its own, unless `market.outside` names one.
@@ -33,6 +35,9 @@ class DemandFit(Protocol):
 
     def market(self, data: Any = None) -> Market:
         """The market that `data` describe, or else the fitted data."""
+
+    def one_price_market(self, market: Market) -> tuple[Market, list[str]]:
+        """`market` with one price for each item, and what that simplification does to the fitted shares."""
 
     def demand_for(self, market: Market, evaluations: int = 1) -> Demand:
         """A hashable demand. One that integrates numerically uses fewer nodes if it is to be evaluated often."""

@@ -21,7 +21,9 @@ def shares(demand: Demand, parameters: Any, market: Market) -> Items:
 
 def price_jacobian(demand: Demand, parameters: Any, market: Market, *, relative: bool = False) -> tuple[Items, Matrix]:
     """Shares, and `ds_j/dp_k` in row `j`. With `relative`, every type's price `k` rises by the same fraction."""
-    unit = market.prices if relative else 1.0
+    unit = market.prices if relative else jnp.ones_like(market.prices)
+    if hasattr(demand, "price_jacobian"):
+        return shares(demand, parameters, market), demand.price_jacobian(parameters, market, unit)
     return _responses(
         demand, parameters, lambda step: market.replace(prices=market.prices + step * unit), market.prices
     )

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import jax
@@ -30,14 +31,17 @@ class _BoundModel:
 def plain_data(data: Any) -> Any:
     """A private copy of the data, with tables as dictionaries of columns and arrays as NumPy."""
 
+    def is_numbers(node: Any) -> bool:
+        return isinstance(node, list) and bool(node) and all(isinstance(entry, Real) for entry in node)
+
     def convert(leaf: Any) -> Any:
         if isinstance(leaf, pd.DataFrame) or (type(leaf).__module__.startswith("polars") and hasattr(leaf, "columns")):
             return {name: convert(column) for name, column in as_frame(leaf).items()}
         if isinstance(leaf, pd.Series) and pd.api.types.is_numeric_dtype(leaf) and leaf.hasnans:
             return leaf.to_numpy(np.float64, na_value=np.nan, copy=True)
-        return np.array(leaf) if hasattr(leaf, "__array__") else leaf
+        return np.array(leaf) if hasattr(leaf, "__array__") or is_numbers(leaf) else leaf
 
-    return jax.tree.map(convert, data)
+    return jax.tree.map(convert, data, is_leaf=is_numbers)
 
 
 def bind(function: Callable[..., Any], data: Any) -> tuple[Program, list[Any]]:

@@ -56,10 +56,14 @@ def covariance_of(
     return covariance, findings
 
 
+def inverse_information(information: np.ndarray, held: np.ndarray) -> np.ndarray:
+    """The inverse over the parameters that are not `held`, and zero elsewhere."""
+    factor = np.zeros((held.size, (~held).sum()))
+    factor[~held] = inverse_root(information[np.ix_(~held, ~held)])
+    return factor @ factor.T
+
+
 def first_stage_covariance(information: np.ndarray, held: np.ndarray, held_covariance: np.ndarray) -> np.ndarray:
     """What earlier, independent estimation of the `held` parameters adds (Murphy and Topel 1985)."""
-    factor = inverse_root(information[np.ix_(~held, ~held)])
-    response = np.zeros((held.size, held.sum()))
-    response[held] = np.eye(held.sum())
-    response[~held] = -factor @ (factor.T @ information[np.ix_(~held, held)])
+    response = (np.eye(held.size) - inverse_information(information, held) @ information)[:, held]
     return response @ held_covariance @ response.T

@@ -15,7 +15,7 @@ from structural.inference import predictive
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.binding import bind, missing_values_hint, plain_data
 from structural.inference.chains import require_room_for_draws
-from structural.inference.covariance import covariance_of
+from structural.inference.covariance import covariance_of, inverse_information
 from structural.inference.estimates import Estimates, Variable
 from structural.inference.fits import posterior_findings
 from structural.inference.likelihood import AutodiffTerms, Likelihood
@@ -156,4 +156,7 @@ def _maximum_likelihood(
     estimates = Estimates.from_optimum(
         variables, report, point, covariance, draws.reshape(settings.chains, -1, point.size)
     )
-    return ModelFit(settings, estimates, optimum.maximum.value, {}, (*optimum.findings, *findings), None, None)
+    inverse = inverse_information(optimum.maximum.information, np.zeros(point.size, bool))
+    model_based = report(asymptotic_draws(point, inverse, len(draws), rng))
+    found = (*optimum.findings, *findings)
+    return ModelFit(settings, estimates, optimum.maximum.value, {}, found, None, None, model_based)

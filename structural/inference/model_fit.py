@@ -27,6 +27,7 @@ class ModelFit(Fit):
 
     model: Callable[..., Any] | None
     data: Any
+    hessian_draws: np.ndarray | None = None
 
     @property
     def title(self) -> str:
@@ -70,7 +71,9 @@ class ModelFit(Fit):
         program, arrays = self._bound()
         layout = self.estimates.draws.shape[:2]
         values = self.parameter_draws(layout[0] * layout[1])
-        pointwise = functools.cache(lambda: map_draws(Program.pointwise, program, values, arrays))
+        # Leave-one-out formulas take the draws for a posterior, whose spread is the Hessian's and not the sandwich's.
+        model_based = values if self.hessian_draws is None else self.estimates.split(self.hessian_draws)
+        pointwise = functools.cache(lambda: map_draws(Program.pointwise, program, model_based, arrays))
         replicates = functools.cache(lambda: predictive.replicate(program, values, arrays, self.settings.seed))
 
         def group(shapes: Mapping[str, Any], compute: Callable[[], Any]) -> xr.Dataset:

@@ -124,6 +124,13 @@ def _feasible_trace(model: Model, data: Any) -> dict[str, dict[str, Any]]:
     for name, site in trace.items():
         if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
             raise DataError(f"The plate {name!r} subsamples the data. Remove subsample_size: every row is used.")
+        if site["type"] == "sample" and site["is_observed"] and jnp.size(site["value"]) > 1:
+            shape = jnp.shape(site["value"])
+            if math.prod(wanted := np.broadcast_shapes(shape, site["fn"].shape())) > math.prod(shape):
+                raise DataError(
+                    f"The site {name!r} observes an array of shape {shape}, which its distribution would repeat to "
+                    f"{wanted}. Give the observations and their means the same shape."
+                )
         if _is_unknown(site):
             if _support(site).is_discrete:
                 raise DataError(

@@ -29,7 +29,7 @@ def save(result: Result, path: str | os.PathLike[str]) -> None:
     A fit is saved with the columns of its data that it uses, so that it can run counterfactuals once loaded.
     """
     if not isinstance(result, Result):
-        raise DataError(f"save(result, path) takes a fit or another result first, not {type(result).__name__}.")
+        raise DataError(f"save(result, path) takes a fit, a counterfactual or a check, not {type(result).__name__}.")
     path = Path(path).resolve()
     if not path.parent.is_dir() or path.is_dir():
         raise DataError(f"Cannot save to {str(path)!r}: give a file name in a folder that exists.")

@@ -148,7 +148,7 @@ def _typed(table: pd.DataFrame, decimal: str | None, usual_decimal: str | None) 
         cleaned[name] = text.where(~text.isin(MISSING))
         present = cleaned[name].dropna()
         # A leading zero marks a code such as 007, which must stay apart from 7.
-        is_code = present.str.fullmatch(r"0\d+|\d{19,}").any()
+        is_code = present.str.fullmatch(r"0\d+|\d{16,}").any()
         marks = [] if is_code else [decimal] if decimal else list(_NUMBER)
         readings[name] = [mark for mark in marks if present.str.fullmatch(_NUMBER[mark]).all()]
     settled = {marks[0] for marks in readings.values() if len(marks) == 1}

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from formulaic import Formula
 from formulaic.errors import FormulaicError
+from formulaic.parser.algos.tokenize import tokenize
 
 from structural.errors import DataError, listing, show
 from structural.tables.expressions import Expression, columns_of, evaluate, parse_expression
@@ -46,6 +47,13 @@ def _parse(text: str) -> tuple[tuple[ParsedTerm, ...], ...]:
         raise DataError(f"The formula {text!r} cannot be read: {reason} Put `backticks` around odd names.") from None
     if hasattr(formula, "lhs"):
         raise DataError(f"The formula {text!r} has a left-hand side. The data name the outcome; drop the '~' part.")
+
+    tokens = [token.token for token in tokenize(text)]
+    for before, token in itertools.pairwise(tokens):
+        if token == "/" or (token in ("**", "^") and before != ")"):
+            raise DataError(
+                f"In the formula {text!r}, {token} is not arithmetic. Write I(price**2) or I(price / income)."
+            )
 
     def factor(source: Any) -> tuple[str, Expression]:
         is_name = source.eval_method.value == "lookup"
@@ -139,7 +147,7 @@ class Binder:
         forced = expression[0] == "C" and expression[1][0] == "column"
         if forced or expression[0] == "column":
             name = column_name(self.frame, (expression[1] if forced else expression)[1], "The formula")
-            if forced or is_categorical(self.frame[name]):
+            if forced or (name not in self._numeric and is_categorical(self.frame[name])):
                 levels, prefix = self._categories(name), "T." if drop_first else ""
                 if drop_first and len(levels) < 2:
                     raise DataError(f"Column {name!r} holds only {listing(levels)}. Remove it from the formula.")

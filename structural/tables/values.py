@@ -58,7 +58,10 @@ def as_flags(column: pd.Series, locate: Locator) -> np.ndarray:
     if column.dtype == bool:
         return column.to_numpy()
     if is_categorical(column):
-        values = column.map(lambda label: _FLAGS.get(spelling(label))).to_numpy(np.float64, na_value=np.nan)
+        codes, words = _words(column)
+        values = np.append(words.map(_FLAGS | {"1": 1.0, "0": 0.0, "1.0": 1.0, "0.0": 0.0}).astype(float), np.nan)[
+            codes
+        ]
     else:
         values = column.to_numpy() if column.dtype == np.int64 else as_numbers(column, locate)
     flags = values == 1
