@@ -395,3 +395,14 @@ def test_prices_may_be_a_series_but_not_negative(yogurt_logit):
     assert summary.loc[("price", "dannon"), "counterfactual"] == pytest.approx(9)
     with pytest.raises(DataError, match="'dannon' negative"):
         at_point(yogurt_logit, cf.PriceChange(by={"dannon": -20}))
+
+
+def test_a_market_cut_into_blocks_gives_the_same_totals(nested_fit, monkeypatch):
+    def answers():
+        scenarios = cf.Tax(rate=0.1), cf.Remove("c")
+        return cf.evaluate(nested_fit, *scenarios, outside_share=0.3, draws=5).summary(), nested_fit.elasticities()
+
+    whole = answers()
+    monkeypatch.setattr("structural.choice.demand.ChoiceDemand.types_per_block", lambda *_: 700)
+    for blocked, expected in zip(answers(), whole, strict=True):
+        pd.testing.assert_frame_equal(blocked, expected, rtol=1e-10)

@@ -60,6 +60,10 @@ class ChoiceDemand:
     def has_surplus(self) -> bool:
         return self.specification.design.money_is_linear
 
+    def types_per_block(self, items: int) -> int:
+        """Parameters are the same for every type, so a market may be cut up. A block still sees all the nodes."""
+        return max(2**15 // (items * self.nodes), _DISTINCT_NODES // self.nodes if self.nodes > 1 else 64)
+
     def quantities(self, parameters: ChoiceParameters, market: Market) -> Float[Array, "type item"]:
         return self._probabilities(parameters, market).mean(axis=2).T
 

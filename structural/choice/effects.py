@@ -11,6 +11,7 @@ from structural.choice.demand import MAX_NODES, ChoiceDemand, ChoiceParameters
 from structural.choice.design import term_columns
 from structural.choice.specification import Specification
 from structural.demand import responses
+from structural.demand.blocks import sum_over_types
 from structural.demand.market import Market
 from structural.errors import DataError, warn
 from structural.numerics.batches import map_draws
@@ -49,23 +50,19 @@ class Effects:
     def elasticities(self) -> Table:
         self._require_price()
         axes = (("share", self._offered), ("price", self._priced))
-        return self._table("elasticity", responses.elasticities, None, *axes)
+        return self._table("elasticity", responses.elasticities, *axes, relative=True)
 
     def diversion_ratios(self) -> Table:
         self._require_price()
-        return self._table(
-            "diversion_ratio", responses.diversion_ratios, None, ("from", self._priced), ("to", self._offered)
-        )
+        axes = (("from", self._priced), ("to", self._offered))
+        return self._table("diversion_ratio", lambda _, slopes: responses.diversion_ratios(slopes), *axes)
 
     def marginal_effects(self, feature: str) -> Table:
-        design = self._specification.design
         name = self._feature(feature)
-        if name == design.price:
-            return self._table("marginal_effect", _price_slopes, None, ("share", self._offered), (name, self._priced))
-        columns = None if self._market.features[name].shape[1] == 1 else self._priced
-        return self._table(
-            "marginal_effect", responses.feature_jacobian, name, ("share", self._offered), (name, columns)
-        )
+        moved = None if name == self._specification.design.price else name
+        columns = None if moved is not None and self._market.features[name].shape[1] == 1 else self._priced
+        axes = (("share", self._offered), (name, columns))
+        return self._table("marginal_effect", lambda _, slopes: slopes, *axes, feature=moved)
 
     def willingness_to_pay(self, quantile: float) -> Table:
         self._require_price()
@@ -107,17 +104,30 @@ class Effects:
     def _table(
         self,
         quantity: str,
-        response: Callable[..., Any],
-        feature: str | None,
+        from_slopes: Callable[[np.ndarray, np.ndarray], np.ndarray],
         rows: tuple[str, np.ndarray],
         columns: tuple[str, np.ndarray | None],
+        *,
+        feature: str | None = None,
+        relative: bool = False,
     ) -> Table:
-        items = pd.Index(self._market.items)
+        """A function of the shares and their slopes in a `feature`, or else in prices."""
+        market, items = self._market, pd.Index(self._market.items)
         passes = 2 if feature is None else len(items)
 
         def values(parameters: Any) -> np.ndarray:
-            demand = ChoiceDemand.sized_for(self._specification, self._market, len(parameters.vector) * passes)
-            matrices = map_draws(_respond, (response, demand, feature), parameters, self._market)[:, rows[1]]
+            demand = ChoiceDemand.sized_for(self._specification, market, len(parameters.vector) * passes)
+            block = demand.types_per_block(len(items))
+            found = sum_over_types(
+                _slopes,
+                (demand, feature, relative),
+                parameters,
+                lambda cut: cut(market),
+                types=len(market.weights),
+                block=block,
+            )
+            with np.errstate(divide="ignore", invalid="ignore"):
+                matrices = from_slopes(*found)[:, rows[1]]
             return matrices if columns[1] is None else matrices[:, :, columns[1]]
 
         header = pd.Index([columns[0]]) if columns[1] is None else items[columns[1]].rename(columns[0])
@@ -125,13 +135,11 @@ class Effects:
         return Table.of(quantity, frame, lambda: values(self._draws()))
 
 
-def _respond(task: tuple[Callable[..., Any], ChoiceDemand, str | None], parameters: Any, market: Market) -> Any:
-    response, demand, feature = task
-    return response(demand, parameters, market, *([] if feature is None else [feature]))
-
-
-def _price_slopes(demand: ChoiceDemand, parameters: Any, market: Market) -> Any:
-    return responses.price_jacobian(demand, parameters, market)[1]
+def _slopes(task: tuple[ChoiceDemand, str | None, bool], parameters: Any, market: Market) -> Any:
+    demand, feature, relative = task
+    if feature is None:
+        return responses.price_jacobian(demand, parameters, market, relative=relative)
+    return responses.feature_jacobian(demand, parameters, market, feature)
 
 
 def _money_values(task: tuple[ChoiceDemand, tuple[str, ...]], parameters: Any, market: Market) -> tuple[Any, Any]:

@@ -13,10 +13,10 @@ from structural.counterfactual.scenarios import Scenario
 from structural.counterfactual.setting import Setting
 from structural.counterfactual.simulation import Inputs, Rules, simulate
 from structural.counterfactual.supply import Bertrand
+from structural.demand.blocks import Cut, sum_over_types
 from structural.demand.market import Market
 from structural.demand.protocol import Demand
 from structural.errors import DataError, listing
-from structural.numerics.batches import map_draws
 from structural.numerics.precision import in_float64
 
 # Roughly how many evaluations of demand an equilibrium costs, per item.
@@ -104,10 +104,22 @@ def run_plan(
     surplus = "formula" if hasattr(demand, "surplus") and getattr(demand, "has_surplus", True) else None
     surplus = surplus or ("area" if has_prices and plan.only_prices_change else None)
 
-    economies = jax.tree.map(lambda *sides: np.stack(sides), plan.baseline, plan.changed)
-    inputs = Inputs(economies, costs, setting.outside_share)
-    rules = Rules(source, sets_prices, surplus)
-    raw = map_draws(simulate, rules, parameters, inputs, description="Counterfactual", progress=progress)
+    def inputs(cut: Cut) -> Inputs:
+        worlds = (economy._replace(market=cut(economy.market)) for economy in (plan.baseline, plan.changed))
+        return Inputs(jax.tree.map(lambda *sides: np.stack(sides), *worlds), costs, setting.outside_share)
+
+    block = None if sets_prices or not hasattr(demand, "types_per_block") else demand.types_per_block(len(costs))
+    raw = sum_over_types(
+        simulate,
+        Rules(source, sets_prices, surplus),
+        parameters,
+        inputs,
+        types=len(market.weights),
+        block=block,
+        description="Counterfactual",
+        progress=progress,
+    )
+    raw["price"] = raw["price_total"] / np.where((raw["reach"] > 0) & market.inside, raw["reach"], np.nan)
     verdict = review(raw, plan, setting, costs, has_prices=has_prices, surplus=surplus)
     quantities = collect(raw, plan, costs, verdict.converged, verdict.has_surplus, has_prices=has_prices)
     inherited = [finding for finding in getattr(setting.fit, "findings", ()) if finding.problem]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from structural.counterfactual.equilibrium import at_prices, for_sale, recover_costs, solve_prices
+from structural.counterfactual.equilibrium import at_prices, recover_costs, solve_prices
 from structural.counterfactual.plan import Economy
 from structural.demand.market import Market
 from structural.numerics.compilation import Fingerprinted
@@ -42,7 +42,10 @@ def calibrated(demand: Any, parameters: Any, market: Market, outside_share: Arra
 
 
 def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> dict[str, Array]:
-    """Every entry but `cost` and `area` has a first axis of two: before and after."""
+    """Every entry but `cost` and `area` has a first axis of two: before and after.
+
+    When firms do not set prices, every entry is a weighted sum over the consumer types.
+    """
     demand = rules.demand
     baseline, changed = (jax.tree.map(lambda leaf, side=side: leaf[side], inputs.economies) for side in (0, 1))
     parameters = calibrated(demand, parameters, baseline.market, inputs.outside_share)
@@ -64,15 +67,17 @@ def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> dict[str, Array]:
     (before, after), results = jax.lax.scan(step, (baseline.market.prices,) * 2, inputs.economies)
     if rules.surplus == "area":
         results["area"] = _area(demand, parameters, changed.market, before, after)
-    return results | {"cost": costs}
+    return (results | {"cost": costs}) if rules.sets_prices else results
 
 
 def _measure(rules: Rules, parameters: Any, economy: Economy, market: Market, costs: Array) -> dict[str, Array]:
     demand = rules.demand
     bought = market.weights[:, None] * jnp.where(market.available, demand.quantities(parameters, market), 0.0)
+    offered = market.weights[:, None] * market.available
     net = economy.tax.undo(market.prices)
     found = {
-        "price": jnp.where(for_sale(market), market.item_means(market.prices), jnp.nan),
+        "reach": offered.sum(axis=0),
+        "price_total": (offered * market.prices).sum(axis=0),
         "share": bought.sum(axis=0),
         "revenue": market.size * (bought * net).sum(axis=0),
         "profit": market.size * (bought * (net - costs)).sum(axis=0),

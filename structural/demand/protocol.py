@@ -18,6 +18,7 @@ class Demand(Protocol):
     - `price_jacobian(parameters, market, step)`: the slope of share `j` (row) as each type's price `k` moves by
       `step[type, k]`, where a closed form is faster than automatic differentiation.
     - `price_lovers(parameters, market)`: the fraction of consumers who like higher prices.
+    - `types_per_block(items)`: how many types to evaluate at once, if no parameter belongs to a type.
     - `with_outside(parameters, market, share)`: parameters under which that share of `market` buys nothing. A
       demand with this method has no outside good of its own, unless `market.outside` names one.
     """

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from structural.demand.market import Market
@@ -29,26 +30,25 @@ def price_jacobian(demand: Demand, parameters: Any, market: Market, *, relative:
     )
 
 
-def feature_jacobian(demand: Demand, parameters: Any, market: Market, feature: str) -> Array:
-    """`ds_j/dx_k` in row `j`; a single column if the feature belongs to consumers."""
+def feature_jacobian(demand: Demand, parameters: Any, market: Market, feature: str) -> tuple[Items, Array]:
+    """Shares, and `ds_j/dx_k` in row `j`; a single column if the feature belongs to consumers."""
     values = market.features[feature]
 
     def moved(step: Array) -> Market:
         return market.replace(features=market.features | {feature: values + step})
 
-    return _responses(demand, parameters, moved, values)[1]
+    return _responses(demand, parameters, moved, values)
 
 
-def elasticities(demand: Demand, parameters: Any, market: Market) -> Matrix:
-    """The percentage change in share `j` when price `k` rises by one percent."""
-    level, jacobian = price_jacobian(demand, parameters, market, relative=True)
-    return jacobian / level[:, None]
+def elasticities(level: np.ndarray, relative_jacobian: np.ndarray) -> np.ndarray:
+    """The percentage change in share `j` when price `k` rises by one percent, over any leading axes."""
+    return relative_jacobian / level[..., None]
 
 
-def diversion_ratios(demand: Demand, parameters: Any, market: Market) -> Matrix:
+def diversion_ratios(jacobian: np.ndarray) -> np.ndarray:
     """Of the sales that item `j` loses when its price rises a little, the part that goes to item `k`."""
-    jacobian = price_jacobian(demand, parameters, market)[1]
-    return jnp.fill_diagonal(-jacobian.T / jnp.diag(jacobian)[:, None], jnp.nan, inplace=False)
+    ratios = -jacobian.swapaxes(-1, -2) / np.diagonal(jacobian, axis1=-2, axis2=-1)[..., None]
+    return np.where(np.eye(jacobian.shape[-1]), np.nan, ratios)
 
 
 def bertrand_markups(
