@@ -199,7 +199,9 @@ def test_clustering_by_a_column_equals_clustering_by_that_user(table):
     pd.testing.assert_frame_equal(by_column, LOGIT.fit(long_data(table, user="store"), "mle").summary())
 
 
-def test_terms_that_predict_perfectly_together_are_named(table):
+@pytest.mark.parametrize("block_floats", [2**19, 800])
+def test_terms_that_predict_perfectly_together_are_named(table, monkeypatch, block_floats):
+    monkeypatch.setattr("structural.choice.cases._BLOCK_FLOATS", block_floats)
     table["first"] = np.random.default_rng(0).normal(size=len(table))
     table["second"] = table["chosen"] * (table["case"] < 30) - table["first"]
     model = choice.Logit("price + first + second")

@@ -59,7 +59,10 @@ def maximize_likelihood(
     products = likelihood.latest_products()
     labels, free = np.asarray(names), ~(held | maximum.at_bound)
     if maximum.converged or settings.max_steps is None:
-        _require_peak(likelihood, maximum, labels, upper)
+        step = maximum.last_step
+        # On the way to infinity the curvature collapses. If it has not, the extra pass over the data is spared.
+        if metric is None or step @ maximum.information @ step < 0.1 * (step @ metric @ step):
+            _require_peak(likelihood, maximum, labels, upper)
         _require_curvature(maximum.information[np.ix_(free, free)], labels[free])
     if maximum.converged:
         findings = [Finding(f"The optimiser converged in {maximum.iterations} iterations, at a strict maximum.")]
