@@ -44,13 +44,7 @@ class _Adjustment(Scenario):
 
     def _words(self, what: str) -> str:
         styles = ((self.relative, "by {:+.4g}%", 100), (self.by, "by {:+.4g}", 1), (self.to, "to {}", None))
-        parts = [
-            f"{'every product' if item is None else item} {style.format(value if unit is None else value * unit)}"
-            for values, style, unit in styles
-            if values is not None
-            for item, value in (values.items() if isinstance(values, Mapping | pd.Series) else [(None, values)])
-        ]
-        return f"Change the {what} of {', '.join(parts) or 'nothing'}"
+        return f"Change the {what} of {_in_words(styles) or 'nothing'}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,13 +198,7 @@ class Tax(Scenario):
         plan.change(tax=plan.changed.tax.then(tax), price=plan.changed.price.then(tax))
 
     def __str__(self) -> str:
-        parts = [
-            f"{'every product' if item is None else item} {style.format(value * unit)}"
-            for values, style, unit in ((self.per_unit, "{:g} per unit", 1), (self.rate, "{:g}%", 100))
-            if values is not None
-            for item, value in (values.items() if isinstance(values, Mapping | pd.Series) else [(None, values)])
-        ]
-        return f"Tax {', '.join(parts)}"
+        return "Tax " + _in_words(((self.per_unit, "{:g} per unit", 1), (self.rate, "{:g}%", 100)))
 
 
 @dataclass(frozen=True, init=False)
@@ -251,6 +239,16 @@ class Merger(Scenario):
         saving = self.cost_change
         costs = "" if not saving else ", with cost changes" if isinstance(saving, Mapping) else f", costs {saving:+.1%}"
         return f"Merge {' and '.join(map(str, self.firms))}{costs}"
+
+
+def _in_words(styles: tuple[tuple[Any, str, int | None], ...]) -> str:
+    """Each style is some values by item, a format for them, and what to multiply numbers by."""
+    return ", ".join(
+        f"{item} {style.format(value if unit is None else value * unit)}"
+        for values, style, unit in styles
+        if values is not None
+        for item, value in (values.items() if isinstance(values, Mapping | pd.Series) else [("every product", values)])
+    )
 
 
 def _spread(labels: tuple[Any, ...]) -> tuple[Any, ...]:

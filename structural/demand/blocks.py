@@ -30,12 +30,13 @@ def sum_over_types(
     A `block` that stays in the processor's cache for all the draws is several times faster than the whole market,
     and bounds the memory. `shared(cut)` builds the function's last argument, with `cut` applied to its markets.
     """
-    if block is None or types <= 2 * block:
+    if block is None or types <= 4 * block:
         return map_draws(
             function, static, draws, shared(lambda whole: whole), description=description, progress=progress
         )
-    total = None
-    with progress_bar(description, -(-types // block), progress) as bar:
+    total, count = None, -(-types // block)
+    block = -(-types // count)
+    with progress_bar(description, count, progress) as bar:
         for begin in range(0, types, block):
             cut = partial(_block, np.arange(begin, begin + block))
             found = map_draws(function, static, draws, shared(cut), progress=False)

@@ -1,0 +1,5 @@
+"""`python -m structural`."""
+
+from structural.studies.cli import app
+
+app(prog_name="structural")
