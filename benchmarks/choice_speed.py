@@ -9,20 +9,16 @@ process's. FOLDER holds electricity.csv (from R's mlogit) and camera.csv (from R
 
 import argparse
 import json
-import resource
 import shutil
-import statistics
 import subprocess
-import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from harness import in_fresh_process, measure
 
 HERE = Path(__file__).parent
 ELECTRICITY = ["pf", "cl", "loc", "wk", "tod", "seas"]
@@ -124,21 +120,7 @@ def contest(who: str, job: str, folder: Path) -> None:
     """Run inside the contestant's own process."""
     names = json.loads((folder / "columns.json").read_text())
     table = pd.DataFrame({name: np.load(folder / f"{name}.npy") for name in names}, copy=False)
-    run = {"structural": ours, "xlogit": xlogit}[who](job, table)
-    began = time.perf_counter()
-    result = run() | {"first": time.perf_counter() - began}
-    # ru_maxrss would also count the parent's memory at the fork.
-    status = Path("/proc/self/status")
-    peak = (
-        int(status.read_text().split("VmHWM:")[1].split()[0])
-        if status.exists()
-        else resource.getrusage(0).ru_maxrss / 1024
-    )
-    if who == "structural":
-        began = time.perf_counter()
-        run()
-        result["repeat"] = time.perf_counter() - began
-    print(json.dumps(result | {"peak_gb": peak * 1024 / 1e9}))
+    measure({"structural": ours, "xlogit": xlogit}[who](job, table), repeat=who == "structural")
 
 
 def bayesm(rscript: str, folder: Path) -> dict[str, float]:
@@ -153,27 +135,21 @@ def bayesm(rscript: str, folder: Path) -> dict[str, float]:
     return {"first": seconds.max(), "ess": float(ess), "peak_gb": peaks.sum()}
 
 
-def in_process(who: str, job: str, folder: Path) -> dict[str, float]:
-    command = [sys.executable, __file__, job, "--contestant", who, "--data", str(folder)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout.splitlines()[-1])
-
-
-def median_of(runs: int, measure: Callable[..., dict[str, float]], *arguments: Any) -> dict[str, float]:
-    results = [measure(*arguments) for _ in range(runs)]
-    return {key: statistics.median(result[key] for result in results) for key in results[0]}
-
-
 def race(job: str, options: argparse.Namespace, folder: Path) -> None:
     table = workload(job, options.data)
     (folder / "columns.json").write_text(json.dumps(list(table.columns)))
     for name in table.columns:
         np.save(folder / f"{name}.npy", table[name].to_numpy())
     del table
-    results = {"structural": median_of(options.runs, in_process, "structural", job, folder)}
+
+    def contestant(who: str) -> dict[str, float]:
+        return in_fresh_process(__file__, job, "--contestant", who, "--data", folder, runs=options.runs)
+
+    results = {"structural": contestant("structural")}
     if job == "camera" and options.rscript and not options.alone:
-        results["bayesm"] = median_of(1, bayesm, options.rscript, folder)
+        results["bayesm"] = bayesm(options.rscript, folder)
     elif job != "camera" and not options.alone:
-        results["xlogit"] = median_of(options.runs, in_process, "xlogit", job, folder)
+        results["xlogit"] = contestant("xlogit")
     report = pd.DataFrame(results).T
     speed = report.get("ess", 1.0) / report["first"]
     print(f"\n{JOBS[job]}\n{report.round(3).to_string()}")

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import structural
-from structural import choice, counterfactual, datasets, demand, inference
+from structural import choice, inference
 from structural.results.checks import PredictiveCheck
-from structural.results.result import Diagnostics
+from structural.results.estimate import Estimate
+from structural.results.result import Diagnostics, Result
 from structural.results.table import Table
 
 PAGE = Path(__file__).with_name("api.md")
@@ -23,22 +24,38 @@ TOP_LEVEL = [
     "ConvergenceError",
     "StructuralWarning",
 ]
+PACKAGES = [
+    *("choice", "shopping", "markets", "dynamic", "auctions", "counterfactual", "demand"),
+    *("forests", "policy", "scores", "datasets"),
+]
+
+
+def members(package: str) -> list[Any]:
+    """A package's public names, less those that it only passes on from another public package."""
+    module = getattr(structural, package)
+    values = [getattr(module, name) for name in getattr(module, "__all__", ())]
+    return [value for value in values if value.__module__.split(".")[1] not in set(PACKAGES) - {package}]
+
+
 SECTIONS = {
     "structural": [getattr(structural, name) for name in TOP_LEVEL],
-    "structural.choice": [getattr(choice, name) for name in choice.__all__],
-    "structural.counterfactual": [
-        getattr(counterfactual, name) for name in counterfactual.__all__ if name not in demand.__all__
+    **{f"structural.{name}": members(name) for name in PACKAGES},
+    "Results and options": [
+        inference.Settings,
+        inference.Fit,
+        inference.ModelFit,
+        Estimate,
+        Table,
+        PredictiveCheck,
+        Diagnostics,
     ],
-    "structural.demand": [getattr(demand, name) for name in demand.__all__],
-    "structural.datasets": [getattr(datasets, name) for name in datasets.__all__],
-    "Results and options": [inference.Settings, inference.Fit, inference.ModelFit, Table, PredictiveCheck, Diagnostics],
 }
 # Users receive these rather than construct them.
-RETURNED = (inference.Fit, choice.ChoiceData, counterfactual.Outcome, Table, PredictiveCheck, Diagnostics, Exception)
+RETURNED = (Result, choice.ChoiceData, Table, Diagnostics, Exception)
 # Public to the package's other layers, but not to users.
 INTERNAL = re.compile(
     r"_.*|apply|of|title|locate.*|per_case|varies_within_case|case_labels|with_columns|ownership|known_costs|"
-    r"of_types|averaged|with_model"
+    r"of_types|averaged|with_model|headline|tables"
 )
 
 

@@ -6,7 +6,19 @@ from typing import TYPE_CHECKING, Any
 from structural.errors import ConvergenceError, DataError, StructuralWarning
 
 if TYPE_CHECKING:
-    from structural import choice, counterfactual, datasets, demand
+    from structural import (
+        auctions,
+        choice,
+        counterfactual,
+        datasets,
+        demand,
+        dynamic,
+        forests,
+        markets,
+        policy,
+        scores,
+        shopping,
+    )
     from structural.inference import fit, prior_predictive
     from structural.storage import load, save
     from structural.tables import read_table
@@ -16,15 +28,22 @@ __all__ = [
     "ConvergenceError",
     "DataError",
     "StructuralWarning",
+    "auctions",
     "choice",
     "counterfactual",
     "datasets",
     "demand",
+    "dynamic",
     "fit",
+    "forests",
     "load",
+    "markets",
+    "policy",
     "prior_predictive",
     "read_table",
     "save",
+    "scores",
+    "shopping",
 ]
 
 _HOMES = {

@@ -7,10 +7,14 @@ import runpy
 import pytest
 from conftest import ROOT, problems_allowed
 
+PAGES = [path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if path.name != "api.md"]
 
-@pytest.mark.parametrize("page", ["README.md", "docs/choice.md", "docs/pricing.md", "docs/custom-models.md"])
-def test_examples_run(page, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+
+@pytest.mark.parametrize("page", [path.name for path in PAGES if "```python" in path.read_text(encoding="utf-8")])
+def test_examples_run(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = next(path for path in PAGES if path.name == page)
+    blocks = re.findall(r"```python\n(.*?)```", path.read_text(encoding="utf-8"), re.DOTALL)
     with problems_allowed():
         exec("\n".join(blocks), {"__name__": "__docs__"})
     assert re.search(r"lower +\w*upper", capsys.readouterr().out)

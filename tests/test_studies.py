@@ -14,7 +14,8 @@ import structural
 from structural import choice
 from structural import counterfactual as cf
 from structural.studies.cli import app
-from structural.studies.output import FILES
+
+FILES = ("estimates.csv", "elasticities.csv", "counterfactuals.csv", "fit.structural", "report.html")
 
 
 def command(*arguments):
@@ -50,7 +51,7 @@ def test_the_starter_study_gives_what_the_python_calls_give(study, tmp_path):
     result = command("run", study, "--out", tmp_path / "out")
     assert result.exit_code == 0
     assert "Problem" not in result.output
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == sorted(FILES)
+    assert {path.name for path in (tmp_path / "out").iterdir()} >= set(FILES)
     roles = {
         "case": "trip",
         "item": "brand",
@@ -141,6 +142,18 @@ def test_a_failed_or_interrupted_run_leaves_earlier_output_whole(quick_study, tm
     monkeypatch.setattr("structural.studies.output.save", fail)
     assert command("run", quick_study, "--out", out).exit_code != 0
     assert {path.name: path.read_text() for path in out.iterdir()} == earlier
+
+
+def test_a_run_removes_the_last_runs_tables_unless_they_were_edited(quick_study, tmp_path):
+    out = tmp_path / "out"
+    assert command("run", quick_study, "--out", out).exit_code == 0
+    edited = next(out.glob("*marginal_costs.csv"))
+    edited.write_text("my own notes")
+    (out / "mine.csv").write_text("a,b")
+    quick_study.write_text(quick_study.read_text().split("[[counterfactual]]")[0])
+    assert command("run", quick_study, "--out", out).exit_code == 0
+    assert not (out / "counterfactuals.csv").exists()
+    assert (edited.read_text(), (out / "mine.csv").read_text()) == ("my own notes", "a,b")
 
 
 def test_no_command_overwrites_the_users_input(study, tmp_path):

@@ -20,11 +20,13 @@ from structural.errors import DataError, listing
 from structural.numerics.linear import dependent_columns
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
+from structural.storable import storable
 from structural.tables.formulas import Term
 
 _WEAK = 10.0
 
 
+@storable
 @dataclass(frozen=True)
 class FirstStage:
     """`inputs` are the endogenous column, the instruments, the exogenous item terms, and `by_item` case terms."""

@@ -12,10 +12,12 @@ import pandas as pd
 
 from structural.choice.wide import lengthen
 from structural.errors import DataError, listing, show, suggestion, warn
+from structural.storable import storable
 from structural.tables.frames import as_frame, column_name, match, spelling
 from structural.tables.values import Locator, as_flags, as_labels, as_numbers, refuse_missing, row_locator
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class ChoiceData:
     """Choices and what was on offer. Build it with `from_long` or `from_wide`.

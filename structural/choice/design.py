@@ -12,6 +12,7 @@ from structural.choice.data import ChoiceData
 from structural.demand.market import Market
 from structural.errors import DataError, listing, show
 from structural.numerics.memory import require_memory
+from structural.storable import storable
 from structural.tables.expressions import columns_of, degree_in
 from structural.tables.formulas import Binder, Encoding, Term, parse_formula, refuse_term, term_values
 from structural.tables.frames import match, position
@@ -21,6 +22,7 @@ Features = dict[str, np.ndarray]
 INTERCEPT = Term("intercept", ("number", 1.0))
 
 
+@storable
 @dataclass(frozen=True)
 class Design:
     """Utility is `item_terms @ beta + case_terms @ gamma[:, item]`, with `gamma` zero for the `base` item.

@@ -23,8 +23,10 @@ from structural.numerics.precision import in_float64
 from structural.results.checks import PredictiveCheck
 from structural.results.inference_data import coordinate, on_request
 from structural.results.table import Table
+from structural.storable import storable
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class ChoiceFit(Fit):
     """A fitted `Logit`, `NestedLogit` or `MixedLogit`.

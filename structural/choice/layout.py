@@ -12,9 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from structural.storable import storable
+
 Parameters = Float[Array, " parameter"]
 
 
+@storable
 @dataclass(frozen=True)
 class Nests:
     """`parameter_of_nest` is -1 for a nest of one item, whose dissimilarity plays no part."""
@@ -28,6 +31,7 @@ class Nests:
         return max(self.parameter_of_nest) + 1
 
 
+@storable
 @dataclass(frozen=True)
 class Tastes:
     """A user's random coefficients are `sign * exp(u)`, or `u` where the sign is 0, for a normal vector `u`.
@@ -63,6 +67,7 @@ class Tastes:
         return jnp.stack([sign * jnp.exp(row) if sign else row for sign, row in zip(self.signs, normals, strict=True)])
 
 
+@storable
 @dataclass(frozen=True)
 class Layout:
     """`first_stage` counts the last item terms, which carry the control function's uncertainty."""

@@ -27,6 +27,7 @@ from structural.inference.settings import Settings
 from structural.numerics.precision import in_float64, to_device, to_numpy
 from structural.results.checks import PredictiveCheck
 from structural.results.result import Finding
+from structural.storable import storable
 from structural.tables.formulas import parse_formula
 from structural.tables.frames import match, position
 
@@ -172,11 +173,13 @@ class ChoiceModel:
         return Specification(design, layout)
 
 
+@storable
 @dataclass(frozen=True)
 class Logit(ChoiceModel):
     """Conditional logit: everyone has the same tastes. For the arguments, see `ChoiceModel`."""
 
 
+@storable
 @dataclass(frozen=True)
 class NestedLogit(ChoiceModel):
     """Nested logit: items of one nest are closer substitutes. Within a nest, utilities are divided by its `lambda`.
@@ -219,6 +222,7 @@ class NestedLogit(ChoiceModel):
         return Specification(design, dataclasses.replace(layout, nests=nests), () if self.shared else tuple(labels))
 
 
+@storable
 @dataclass(frozen=True)
 class MixedLogit(ChoiceModel):
     """Mixed logit: each user has their own tastes, drawn once from the population.

@@ -12,9 +12,11 @@ from structural.choice.design import Design
 from structural.choice.layout import Layout
 from structural.errors import DataError, listing
 from structural.inference.estimates import Variable
+from structural.storable import storable
 from structural.tables.frames import position
 
 
+@storable
 @dataclass(frozen=True)
 class Specification:
     """A model bound to the columns and items of some data. `nest_labels` is empty if the nests share a parameter."""

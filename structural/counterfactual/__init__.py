@@ -2,7 +2,6 @@
 
 from structural.counterfactual.evaluation import evaluate
 from structural.counterfactual.optimal import OptimalPrices, optimal_prices
-from structural.counterfactual.outcome import Outcome
 from structural.counterfactual.scenarios import (
     CostChange,
     FeatureChange,
@@ -15,6 +14,7 @@ from structural.counterfactual.scenarios import (
 )
 from structural.counterfactual.supply import Bertrand
 from structural.demand import Demand, Market
+from structural.results.outcome import Outcome
 
 __all__ = [
     "Bertrand",

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from structural.counterfactual.checks import review
-from structural.counterfactual.outcome import Outcome, collect
+from structural.counterfactual.families import require_options, solve_by_family
 from structural.counterfactual.plan import Economy, Plan
+from structural.counterfactual.quantities import collect
 from structural.counterfactual.scenarios import Scenario
 from structural.counterfactual.setting import Setting
 from structural.counterfactual.simulation import Inputs, Rules, simulate
@@ -18,6 +19,7 @@ from structural.demand.market import Market
 from structural.demand.protocol import Demand
 from structural.errors import DataError, listing
 from structural.numerics.precision import in_float64
+from structural.results.outcome import Outcome
 
 # Roughly how many evaluations of demand an equilibrium costs, per item.
 _SOLVER_EVALUATIONS = 40
@@ -26,20 +28,22 @@ _SOLVER_EVALUATIONS = 40
 @in_float64
 def evaluate(
     fit: Any,
-    *scenarios: Scenario,
+    *scenarios: Any,
     supply: Bertrand | None = None,
     outside_share: float | None = None,
     at: Any = None,
     size: float | None = None,
     demand: Demand | None = None,
-    draws: int = 1000,
+    draws: int | None = None,
     seed: int = 0,
     progress: bool = True,
+    **options: Any,
 ) -> Outcome:
     """Compare the baseline with the world in which the scenarios have happened, for each draw of a fit.
 
     Without `supply`, every case is evaluated at its own prices, and only the prices that a scenario names move.
-    With it, there is one market at mean prices, and firms respond.
+    With it, there is one market at mean prices, and firms respond. Auction and dynamic fits take their own
+    scenarios, and none of the arguments from `supply` to `demand`.
 
     Args:
         fit: A fitted model.
@@ -49,10 +53,17 @@ def evaluate(
         at: Where to evaluate: other data, a `Market`, or baseline prices by item.
         size: The number of consumers, so that money is for the whole market.
         demand: Your own `Demand`, which receives the fit's draws.
-        draws: How many of the fit's draws to use; 0 uses the point estimate alone.
+        draws: How many of the fit's draws to use: 1,000 for demand unless given. 0 uses the point estimate alone.
         seed: Decides which draws.
         progress: Whether long work shows a progress bar.
+        **options: Those of an auction or dynamic fit's `solve_scenarios`.
     """
+    if hasattr(fit, "solve_scenarios"):
+        given = {"supply": supply, "outside_share": outside_share, "at": at, "size": size, "demand": demand}
+        options |= {name: value for name, value in given.items() if value is not None}
+        return solve_by_family(fit, scenarios, draws=draws, seed=seed, progress=progress, **options)
+    require_options(evaluate, options)
+    draws = 1000 if draws is None else draws
     setting = Setting.of(fit, demand, at, outside_share, size, one_price=supply is not None)
     rehearsal = make_plan(setting.observed, scenarios, supply)
     if setting.is_captive:

@@ -12,7 +12,6 @@ from scipy.optimize import minimize
 
 from structural.counterfactual.equilibrium import at_prices
 from structural.counterfactual.evaluation import run_plan
-from structural.counterfactual.outcome import Outcome
 from structural.counterfactual.plan import Plan, number
 from structural.counterfactual.scenarios import PriceChange
 from structural.counterfactual.setting import Setting
@@ -26,7 +25,10 @@ from structural.numerics.batches import map_draws
 from structural.numerics.precision import in_float64
 from structural.results import plots
 from structural.results.intervals import quantiles, tails
+from structural.results.outcome import Outcome
 from structural.results.result import Finding
+from structural.results.sentences import rounded
+from structural.storable import storable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
 _GRID, _CURVE_DRAWS, _RESTARTS = 25, 250, 5
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class OptimalPrices(Outcome):
     """The best prices, and the `Outcome` of moving to them. `curves[draw, item, point]` is profit along `grid`."""
@@ -47,6 +50,15 @@ class OptimalPrices(Outcome):
     def prices(self) -> pd.Series:
         """The optimal price of each item."""
         return pd.Series(self.best, pd.Index(self.items, name="item"), name="price")
+
+    def headline(self, level: float = 0.95) -> list[str]:
+        """The best prices, and what they do to profit and consumer surplus."""
+        now = self.summary(level).loc["price", "baseline"]
+        prices = [
+            f"The best price of {item} is {rounded(best)}, against {rounded(now.loc[item])} now."
+            for item, best in self.prices.head(4).items()
+        ]
+        return prices + self._sentences("profit", level)
 
     def plot(self, level: float = 0.95) -> "Figure":
         """The seller's profit as each price moves between its bounds, with the others at their best."""

@@ -1,6 +1,7 @@
 """Real data by name, and simulated data with a known truth."""
 
+from structural.datasets.heterogeneous import simulate_effects
 from structural.datasets.real import available, load
 from structural.datasets.simulated import coffee, simulate_choices
 
-__all__ = ["available", "coffee", "load", "simulate_choices"]
+__all__ = ["available", "coffee", "load", "simulate_choices", "simulate_effects"]

@@ -15,8 +15,10 @@ from scipy.special import ndtri
 from structural.inference.convergence import mixing
 from structural.results.inference_data import coordinate
 from structural.results.intervals import COLUMNS, quantiles, tails
+from structural.storable import storable
 
 
+@storable
 @dataclass(frozen=True)
 class Variable:
     """A named array of parameters. Each axis has a name and its labels."""
@@ -34,6 +36,7 @@ class Variable:
         return [f"{self.name}[{', '.join(map(str, cell))}]" if cell else self.name for cell in cells]
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Estimates:
     """One column per row of the summary. Rows marked `normal` are exactly normal, and get exact intervals."""

@@ -50,7 +50,7 @@ class Fit(Result):
         summary = self.estimates.summary(level)
         if self.method == "mcmc":
             summary["r_hat"], summary["ess"] = self.estimates.mixing
-        elif self.method == "mle":
+        elif self.method != "svi":
             # Draws of a standard deviation estimated at zero all lie above it.
             summary["lower"] = np.minimum(summary["lower"], summary["estimate"])
             summary["upper"] = np.maximum(summary["upper"], summary["estimate"])

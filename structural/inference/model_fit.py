@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -19,13 +19,15 @@ from structural.numerics.batches import map_draws
 from structural.numerics.precision import in_float64
 from structural.results.checks import PredictiveCheck
 from structural.results.inference_data import on_request
+from structural.storable import NOT_STORED, storable
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelFit(Fit):
     """The fit of a user's own NumPyro function. Its rows are the model's latent and deterministic sites."""
 
-    model: Callable[..., Any] | None
+    model: Callable[..., Any] | None = field(metadata=NOT_STORED)
     data: Any
     hessian_draws: np.ndarray | None = None
 

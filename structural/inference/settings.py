@@ -1,14 +1,16 @@
 """The options that every `fit` shares."""
 
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, ClassVar
 
 from structural.errors import DataError, require_count, require_one_of, suggestion
+from structural.storable import storable
 
 METHODS = ("mcmc", "svi", "mle")
 COVARIANCES = ("sandwich", "hessian", "opg")
 
 
+@storable
 @dataclass(frozen=True)
 class Settings:
     """Keyword arguments of every `fit`.
@@ -36,6 +38,8 @@ class Settings:
     covariance: str | None = None
     max_steps: int | None = None
     progress: bool = True
+    # A family with estimators of its own, such as GMM, widens these in a subclass.
+    methods: ClassVar[tuple[str, ...]] = METHODS
 
     @classmethod
     def of(cls, method: str, options: dict[str, Any]) -> "Settings":
@@ -46,7 +50,7 @@ class Settings:
         return cls(method, **options)
 
     def __post_init__(self) -> None:
-        require_one_of("method", self.method, METHODS)
+        require_one_of("method", self.method, self.methods)
         require_count("seed", self.seed, 0)
         require_count("chains", self.chains, 1)
         require_count("warmup", self.warmup, 1)

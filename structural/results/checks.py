@@ -12,11 +12,13 @@ from structural.results import plots
 from structural.results.inference_data import coordinate, to_arviz
 from structural.results.intervals import quantiles, tails
 from structural.results.result import Finding, Result
+from structural.storable import storable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class PredictiveCheck(Result):
     """Whether data simulated from the prior or the posterior look like the observed data."""

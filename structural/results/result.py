@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from structural.errors import warn
+from structural.storable import storable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+@storable
 @dataclass(frozen=True)
 class Finding:
     """One thing that was checked. A problem limits how far the result can be trusted."""
@@ -65,6 +67,14 @@ class Result(ABC):
     @abstractmethod
     def plot(self, level: float = 0.95) -> "Figure":
         """The summary as a Matplotlib figure."""
+
+    def headline(self, level: float = 0.95) -> list[str]:
+        """The answer in a few sentences, if it has a short one."""
+        return []
+
+    def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
+        """What else a study should write out beside the summary, by name."""
+        return {}
 
     def diagnostics(self) -> Diagnostics:
         """What was checked and what was found, in plain words."""

@@ -1,12 +1,10 @@
 """The saved file: a zip archive of `manifest.json` and NumPy arrays."""
 
-import dataclasses
 import json
 import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +12,6 @@ import numpy as np
 
 import structural
 from structural.errors import DataError
-from structural.inference import ModelFit
 from structural.numerics.memory import require_memory
 from structural.results.result import Result
 from structural.storage.codec import Decoder, Encoder
@@ -34,7 +31,7 @@ def save(result: Result, path: str | os.PathLike[str]) -> None:
     if not path.parent.is_dir() or path.is_dir():
         raise DataError(f"Cannot save to {str(path)!r}: give a file name in a folder that exists.")
     encoder = Encoder()
-    content = encoder.encode(dataclasses.replace(result, model=None) if isinstance(result, ModelFit) else result)
+    content = encoder.encode(result)
     manifest = {"format": FORMAT, "version": VERSION, "written_by": structural.__version__, "content": content}
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".saving-") as folder:
         staged = Path(folder) / path.name
@@ -49,12 +46,12 @@ def save(result: Result, path: str | os.PathLike[str]) -> None:
         staged.replace(path)
 
 
-def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = None) -> Any:
+def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
     """Open what `save` wrote. Nothing in the file is executed.
 
     Args:
         path: The file.
-        model: For a fit of your own NumPyro function, that function; its predictive checks and `az.loo` need it.
+        model: For a fit that holds a function of yours, which is never saved: that function, or the model built on it.
     """
     name = repr(str(path))
     if not Path(path).is_file():
@@ -82,6 +79,6 @@ def load(path: str | os.PathLike[str], *, model: Callable[..., Any] | None = Non
         raise DataError(f"{name} is damaged, or was not written by structural.save ({error}).") from error
     if model is None:
         return result
-    if not isinstance(result, ModelFit):
+    if not hasattr(result, "with_model"):
         raise DataError(f"{name} holds a built-in model, which needs no model=.")
     return result.with_model(model)

@@ -1,8 +1,4 @@
-"""Results as JSON and arrays.
-
-Loading builds only the classes listed here. Their field names are the file format: renaming one, or adding one
-without a default, needs a new format version and a migration.
-"""
+"""Results as JSON and arrays."""
 
 import dataclasses
 import datetime
@@ -14,29 +10,11 @@ import pandas as pd
 from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import Transform
 
-from structural.choice import ChoiceData, ChoiceFit, Logit, MixedLogit, NestedLogit
-from structural.choice.control import FirstStage
-from structural.choice.design import Design
-from structural.choice.layout import Layout, Nests, Tastes
-from structural.choice.specification import Specification
-from structural.counterfactual import OptimalPrices, Outcome
-from structural.counterfactual.outcome import Quantity
+# Importing a family marks its classes as storable.
+from structural import auctions, choice, counterfactual, dynamic, forests, markets, policy, shopping  # noqa: F401
 from structural.errors import DataError
-from structural.inference import ModelFit, Settings
-from structural.inference.estimates import Estimates, Variable
-from structural.results.checks import PredictiveCheck
-from structural.results.result import Finding
+from structural.storable import CLASSES, stored_name
 from structural.storage.distributions import build_distribution, distribution_arguments
-from structural.tables.formulas import Encoding, Term
-
-_CLASSES: dict[str, Any] = {
-    cls.__name__: cls
-    for cls in (
-        *(Term, Encoding, Finding, PredictiveCheck, Settings, Variable, Estimates, ModelFit),
-        *(ChoiceData, FirstStage, Design, Nests, Tastes, Layout, Specification),
-        *(Logit, NestedLogit, MixedLogit, ChoiceFit, Quantity, Outcome, OptimalPrices),
-    )
-}
 
 
 class Encoder:
@@ -50,9 +28,13 @@ class Encoder:
             value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if _CLASSES.get(type(value).__name__) is type(value):
-            fields = {field.name: self.encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
-            return {"object": [type(value).__name__, fields]}
+        if CLASSES.get(name := stored_name(type(value))) is type(value):
+            fields = {
+                field.name: self.encode(getattr(value, field.name)) if field.metadata.get("stored", True) else None
+                for field in dataclasses.fields(value)
+                if field.init
+            }
+            return {"object": [name, fields]}
         kind, parts = self._parts(value)
         return {kind: parts if kind == "array" else [self.encode(part) for part in parts]}
 
@@ -128,5 +110,5 @@ class Decoder:
         if kind == "array":
             return self.read_array(int(parts))
         if kind == "object":
-            return _CLASSES[parts[0]](**{name: self.decode(part) for name, part in dict(parts[1]).items()})
+            return CLASSES[parts[0]](**{name: self.decode(part) for name, part in dict(parts[1]).items()})
         return _BUILDERS[kind](*map(self.decode, parts))

@@ -38,7 +38,6 @@ def run(
     import matplotlib
 
     matplotlib.use("agg")
-    from structural.studies.answers import headline
     from structural.studies.output import require_writable, write_results
     from structural.studies.study import Study
 
@@ -46,9 +45,10 @@ def run(
         plan = Study.read(study)
         require_writable(out, plan.inputs)
         results = plan.run()
-        write_results(results, out)
-    for name, outcome in results.outcomes.items():
-        typer.echo(f"{name}: {' '.join(headline(outcome, results.level))}")
+        write_results(results, out, plan.inputs)
+    for part in (results.fit, *results.answers):
+        if part.headline:
+            typer.echo(f"{part.name}: {' '.join(part.headline)}")
     for problem in results.problems:
         typer.echo(f"Problem: {problem}", err=True)
     typer.echo(f"Report: {out / 'report.html'}")

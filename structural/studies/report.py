@@ -11,8 +11,9 @@ from matplotlib import pyplot
 
 import structural
 from structural.results.result import format_number
-from structural.studies.answers import headline
-from structural.studies.study import Results
+from structural.studies.results import Results
+
+_MAX_ROWS = 60
 
 
 def render_report(results: Results) -> str:
@@ -23,11 +24,14 @@ def render_report(results: Results) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, picture=_picture, rows=_rows, headline=headline)
-    return environment.get_template("report.html").render(results=results, version=structural.__version__)
+    environment.filters.update(number=_number, picture=_picture, rows=_rows)
+    template = environment.get_template("report.html")
+    return template.render(results=results, version=structural.__version__, max_rows=_MAX_ROWS)
 
 
-def _number(value: float) -> str:
+def _number(value: Any) -> str:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return str(value)
     return "\N{EN DASH}" if np.isnan(value) else format_number(value + 0.0).replace("-", "\N{MINUS SIGN}")
 
 
@@ -38,10 +42,11 @@ def _picture(result: Any, level: float) -> str:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
-def _rows(table: pd.DataFrame) -> list[tuple[list[str], list[float]]]:
+def _rows(table: pd.DataFrame) -> list[tuple[list[str], list[Any]]]:
     """Each row's labels and values. An outer label that repeats the one above is left blank."""
+    table = table.head(_MAX_ROWS)
     labels = table.index.to_frame(index=False).astype(str)
     if labels.shape[1] > 1:
         outer = labels.iloc[:, 0]
         labels.iloc[:, 0] = outer.where(outer != outer.shift(), "")
-    return list(zip(labels.to_numpy().tolist(), table.to_numpy().tolist(), strict=True))
+    return list(zip(labels.to_numpy().tolist(), table.astype(object).to_numpy().tolist(), strict=True))

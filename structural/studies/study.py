@@ -3,66 +3,47 @@
 import inspect
 import tomllib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from structural import choice, counterfactual, datasets
-from structural.counterfactual.evaluation import make_plan
-from structural.errors import DataError, StructuralWarning, require_one_of, suggestion
-from structural.results.checks import PredictiveCheck
-from structural.results.intervals import tails
-from structural.results.table import Table
-from structural.storage.distributions import build_distribution
-from structural.tables import read_table
+import pandas as pd
 
-_SECTIONS = ("title", "level", "data", "model", "fit", "counterfactual", "optimal_prices")
-_LAYOUTS: dict[str, Callable[..., choice.ChoiceData]] = {
-    "long": choice.ChoiceData.from_long,
-    "wide": choice.ChoiceData.from_wide,
-}
-_MODELS = {kind.__name__: kind for kind in (choice.Logit, choice.NestedLogit, choice.MixedLogit)}
-_SCENARIOS = {
-    name: getattr(counterfactual, name)
-    for name in ("PriceChange", "Remove", "Introduce", "FeatureChange", "CostChange", "Tax", "Merger")
-}
+from structural import counterfactual
+from structural.errors import DataError, StructuralWarning, require_one_of, suggestion
+from structural.results.intervals import tails
+from structural.storage.distributions import build_distribution
+from structural.studies.families import FAMILIES
+from structural.studies.family import Family
+from structural.studies.options import as_list, as_table, build, check_options, named, require_known
+from structural.studies.results import Results
+from structural.studies.sources import Sources, resolved
+
+_SECTIONS = ("title", "level", "data", "model", "fit")
 
 
 @dataclass(frozen=True)
-class Results:
-    """Everything that a study found. `warnings` are those that belong to no one result."""
+class Question:
+    """`ask(fit, *scenarios, **options)`."""
 
-    title: str
-    level: float
-    fit: choice.ChoiceFit
-    elasticities: Table | None
-    check: PredictiveCheck
-    outcomes: dict[str, counterfactual.Outcome]
-    warnings: list[str]
-
-    @property
-    def general_problems(self) -> list[str]:
-        return [*self.warnings, *self.fit.diagnostics().problems, *self.check.diagnostics().problems]
-
-    @property
-    def problems(self) -> list[str]:
-        own = [f"{name}: {f.message}" for name, outcome in self.outcomes.items() for f in outcome.findings if f.problem]
-        return self.general_problems + own
+    ask: Callable[..., Any]
+    scenarios: list[Any]
+    options: dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Study:
-    """A study whose calls have been checked but not made. Each question takes the fit."""
+    """A study whose calls have been checked but not made."""
 
     title: str
     level: float
     inputs: list[Path]
-    read_data: Callable[[], choice.ChoiceData]
-    model: choice.ChoiceModel
+    family: Family
+    read_data: Callable[[], Any]
+    model: Any
     fit_options: dict[str, Any]
-    questions: dict[str, partial[Any]]
+    questions: dict[str, Question]
 
     @classmethod
     def read(cls, path: Path) -> "Study":
@@ -70,114 +51,113 @@ class Study:
             text = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         except (OSError, UnicodeError, tomllib.TOMLDecodeError) as error:
             raise DataError(f"The study {str(path)!r} cannot be read as UTF-8 TOML: {error}") from None
-        for section in text:
-            if section not in _SECTIONS:
-                raise DataError(f"A study has no section {section!r}. {suggestion(section, _SECTIONS)}")
-        level = text.get("level", 0.95)
+        _require_sections(text, FAMILIES, "A study")
+        family, model = _model(as_table(text.get("model"), "[model]"))
+        _require_sections(text, [family], f"A study of {type(model).__name__}")
+        level, sources = text.get("level", 0.95), Sources(path.parent)
         tails(level)
-        read_data, files = _data(_table(text.get("data"), "[data]"), path.parent)
-        questions: dict[str, partial[Any]] = {}
-        for section, build in (("counterfactual", _counterfactual), ("optimal_prices", _optimal_prices)):
-            for entry in _list(text.get(section, [])):
-                options = _table(entry, f"[[{section}]]")
-                name = str(options.pop("name", f"{section.replace('_', ' ').capitalize()} {len(questions) + 1}"))
-                if name in questions:
-                    raise DataError(f"Two parts of the study are named {name!r}. Give each its own name.")
-                questions[name] = build(options, f"[[{section}]] {name!r}")
-        model, options = _model(_table(text.get("model"), "[model]")), _table(text.get("fit", {}), "[fit]")
-        return cls(str(text.get("title", path.stem)), level, [path, *files], read_data, model, options, questions)
+        read_data = _data(as_table(text.get("data"), "[data]"), family, sources)
+        options = sources.within(as_table(text.get("fit", {}), "[fit]"), "[fit]")
+        check_options(model.fit, {key: options[key] for key in options if key != "data"}, "[fit]", skip=1)
+        questions = _questions(text, family, sources)
+        title = str(text.get("title", path.stem))
+        return cls(title, level, [path, *sources.files], family, read_data, model, options, questions)
 
     def run(self) -> Results:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", StructuralWarning)
             data = self.read_data()
-            self._rehearse(data)
-            early = [str(warning.message) for warning in caught if warning.category is StructuralWarning]
-            # From here on each result carries its own problems, and the report shows them.
-            fit = self.model.fit(data, **self.fit_options)
-            outcomes = {name: question(fit) for name, question in self.questions.items()}
-        elasticities = fit.elasticities() if fit.specification.design.price_terms else None
-        return Results(self.title, self.level, fit, elasticities, fit.posterior_predictive(), outcomes, early)
-
-    def _rehearse(self, data: choice.ChoiceData) -> None:
-        """Catch a misspelt item or firm before the fit has been paid for."""
-        if evaluations := [question for question in self.questions.values() if question.func is _evaluate]:
-            market = self.model.specify(data).design.market(data)
-            for question in evaluations:
-                make_plan(market, question.keywords["scenarios"], question.keywords.get("supply"))
+            options = resolved(self.fit_options, data)
+            fitted = options.pop("data", data)
+            asked = {name: resolved(question.options, data) for name, question in self.questions.items()}
+            for name, question in self.questions.items():
+                # Catch a misspelt item or firm before the fit has been paid for.
+                if question.ask is counterfactual.evaluate:
+                    self.family.rehearse(self.model, fitted, question.scenarios, asked[name])
+            fit = self.model.fit(fitted, **options)
+            answers = {name: q.ask(fit, *q.scenarios, **asked[name]) for name, q in self.questions.items()}
+            exhibits = dict(self.family.exhibits(fit))
+        warned = [str(warning.message) for warning in caught if warning.category is StructuralWarning]
+        return Results(self.title, self.level, fit, answers, exhibits, list(self.family.caveats(fit)), warned)
 
 
-def _data(options: dict[str, Any], folder: Path) -> tuple[Callable[[], choice.ChoiceData], list[Path]]:
-    if ("file" in options) == ("dataset" in options):
-        raise DataError("[data] needs either file = '...' or dataset = '...'.")
-    files = [folder / str(options.pop("file"))] if "file" in options else []
-    reading = {key: options.pop(key) for key in ("sheet", "decimal", "encoding") if files and key in options}
-    read = partial(read_table, *files, **reading) if files else partial(datasets.load, options.pop("dataset"))
-    layout = options.pop("layout", "long")
-    require_one_of("layout", layout, _LAYOUTS)
-    _check_options(_LAYOUTS[layout], options, "[data]", skip=1)
-    return lambda: _LAYOUTS[layout](read(), **options), files
+def _question_sections(family: Family) -> list[str]:
+    return [*["counterfactual"] * bool(family.scenarios), *family.questions]
 
 
-def _model(options: dict[str, Any]) -> choice.ChoiceModel:
+def _require_sections(text: dict[str, Any], families: list[Family], subject: str) -> None:
+    known = dict.fromkeys([*_SECTIONS, *(name for family in families for name in _question_sections(family))])
+    for section in text:
+        if section not in known:
+            raise DataError(f"{subject} has no section {section!r}. {suggestion(section, known)}")
+
+
+def _model(options: dict[str, Any]) -> tuple[Family, Any]:
+    families = {kind: family for family in FAMILIES for kind in family.models}
+    family = families[named(families, options.get("type"), "[model]")]
     if "priors" in options:
-        priors = {
-            name: _table(prior, f"The prior of {name!r}") for name, prior in _table(options["priors"], "priors").items()
-        }
+        given = as_table(options["priors"], "priors")
+        priors = {name: as_table(prior, f"The prior of {name!r}") for name, prior in given.items()}
         options["priors"] = {name: build_distribution(prior.pop("type", None), prior) for name, prior in priors.items()}
-    return _build(_MODELS, options, "[model]")
+    return family, build(family.models, options, "[model]")
 
 
-def _counterfactual(options: dict[str, Any], where: str) -> partial[Any]:
-    entries = _list(options.pop("scenarios", []))
-    scenarios = [_build(_SCENARIOS, _table(entry, f"A scenario of {where}"), where) for entry in entries]
-    _check_options(counterfactual.evaluate, options, where, skip=2)
-    if "supply" in options:
-        supply = {"type": "Bertrand", **_table(options["supply"], f"supply in {where}")}
-        options["supply"] = _build({"Bertrand": counterfactual.Bertrand}, supply, f"supply in {where}")
-    return partial(_evaluate, scenarios=scenarios, **options)
+def _data(options: dict[str, Any], family: Family, sources: Sources) -> Callable[[], Any]:
+    source = sources.take(options, "[data]")
+    layouts = family.layouts or {"table": _the_table}
+    layout = options.pop("layout", next(iter(layouts)))
+    require_one_of("layout", layout, layouts)
+    options = sources.within(options, "[data]")
+    if source is None:
+        if next(iter(inspect.signature(layouts[layout]).parameters)) not in options:
+            raise DataError("[data] needs either file = '...' or dataset = '...'.")
+        check_options(layouts[layout], options, "[data]")
+        return lambda: layouts[layout](**resolved(options))
+    if options or sources.files:
+        check_options(layouts[layout], options, "[data]", skip=1)
+
+    def read() -> Any:
+        table = source.read(None)
+        # A loader or a simulator may return data that are ready to fit.
+        if not options and not isinstance(table, pd.DataFrame):
+            return table
+        check_options(layouts[layout], options, "[data]", skip=1)
+        return layouts[layout](table, **resolved(options))
+
+    return read
 
 
-def _evaluate(
-    fit: choice.ChoiceFit, scenarios: list[counterfactual.Scenario], **options: Any
-) -> counterfactual.Outcome:
-    return counterfactual.evaluate(fit, *scenarios, **options)
+def _the_table(table: pd.DataFrame) -> pd.DataFrame:
+    return table
 
 
-def _optimal_prices(options: dict[str, Any], where: str) -> partial[Any]:
-    _check_options(counterfactual.optimal_prices, options, where, skip=1)
-    return partial(counterfactual.optimal_prices, **options)
+def _questions(text: dict[str, Any], family: Family, sources: Sources) -> dict[str, Question]:
+    questions: dict[str, Question] = {}
+    for section in _question_sections(family):
+        for entry in as_list(text.get(section, [])):
+            options = as_table(entry, f"[[{section}]]")
+            name = str(options.pop("name", f"{section.replace('_', ' ').capitalize()} {len(questions) + 1}"))
+            if name in questions:
+                raise DataError(f"Two parts of the study are named {name!r}. Give each its own name.")
+            options = sources.within(options, where := f"[[{section}]] {name!r}")
+            if section == "counterfactual":
+                questions[name] = _counterfactual(options, family, where)
+            else:
+                check_options(family.questions[section], options, where, skip=1)
+                questions[name] = Question(family.questions[section], [], _with_supply(options, where))
+    return questions
 
 
-def _build(kinds: Mapping[str, Any], options: dict[str, Any], where: str) -> Any:
-    """The object that `type` names. A list given for a starred argument, such as a merger's firms, is spread."""
-    name = options.pop("type", None)
-    require_one_of(f"In {where}, type", name, kinds)
-    _check_options(kinds[name], options, f"{name} in {where}")
-    starred = [
-        key for key, part in inspect.signature(kinds[name]).parameters.items() if part.kind is part.VAR_POSITIONAL
-    ]
-    spread = [value for key in starred for value in _list(options.pop(key))]
-    return kinds[name](*spread, **options)
+def _counterfactual(options: dict[str, Any], family: Family, where: str) -> Question:
+    entries = as_list(options.pop("scenarios", []))
+    scenarios = [build(family.scenarios, as_table(entry, f"A scenario of {where}"), where) for entry in entries]
+    parameters = inspect.signature(family.solver).parameters.values()
+    require_known(options, [part.name for part in parameters if part.kind is part.KEYWORD_ONLY], where)
+    return Question(counterfactual.evaluate, scenarios, _with_supply(options, where))
 
 
-def _check_options(function: Callable[..., Any], options: Mapping[str, Any], where: str, skip: int = 0) -> None:
-    parameters = dict(list(inspect.signature(function).parameters.items())[skip:])
-    for key in options:
-        if key not in parameters:
-            raise DataError(f"{where} has no option {key!r}. {suggestion(key, parameters)}")
-    for key, parameter in parameters.items():
-        if parameter.default is parameter.empty and key not in options:
-            raise DataError(f"{where} needs {key} = ...")
-
-
-def _table(value: Any, where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise DataError(
-            f"{where} must be a table of options" + (", and is missing." if value is None else f", not {value!r}.")
-        )
-    return dict(value)
-
-
-def _list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _with_supply(options: dict[str, Any], where: str) -> dict[str, Any]:
+    if "supply" not in options:
+        return options
+    supply = {"type": "Bertrand", **as_table(options["supply"], f"supply in {where}")}
+    return options | {"supply": build([counterfactual.Bertrand], supply, f"supply in {where}")}

@@ -13,6 +13,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser.algos.tokenize import tokenize
 
 from structural.errors import DataError, listing, show
+from structural.storable import storable
 from structural.tables.expressions import Expression, columns_of, evaluate, parse_expression
 from structural.tables.frames import column_name, position, spelling
 from structural.tables.values import Locator, as_labels, as_numbers, is_categorical, refuse_missing
@@ -23,6 +24,7 @@ MAX_LEVELS = 1000
 ParsedTerm = tuple[tuple[str, Expression], ...]
 
 
+@storable
 @dataclass(frozen=True)
 class Term:
     """One column of a design matrix."""
@@ -69,6 +71,7 @@ def indicator_name(column: str, level: Any) -> str:
     return f"{column}[{level}]"
 
 
+@storable
 @dataclass(frozen=True)
 class Encoding:
     """The columns that some terms read, and the categories that were seen when the terms were bound."""

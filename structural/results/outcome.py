@@ -7,20 +7,23 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from structural.counterfactual.plan import Plan
 from structural.errors import DataError
 from structural.results import plots
 from structural.results.inference_data import coordinate, to_arviz
 from structural.results.intervals import COLUMNS, quantiles, tails
 from structural.results.result import Diagnostics, Finding, Result
+from structural.results.sentences import change_sentence
+from structural.storable import storable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 WORLDS = ("baseline", "counterfactual", "change")
 ALL = ("all",)
+_MENTIONED = 2
 
 
+@storable
 @dataclass(frozen=True, eq=False)
 class Quantity:
     """`values[draw, market, world, item]`, NaN where a draw has no solution or the quantity no meaning."""
@@ -35,6 +38,7 @@ class Quantity:
         return np.nansum(self.values, axis=1) / np.where(offered > 0, offered, np.nan)
 
 
+@storable
 @dataclass(frozen=True, eq=False, repr=False)
 class Outcome(Result):
     """The baseline and the counterfactual, paired draw by draw.
@@ -90,6 +94,29 @@ class Outcome(Result):
         columns = [quantiles(values, 0.5), *(part * (1.0 if self.has_draws else np.nan) for part in spread)]
         return pd.DataFrame(dict(zip(COLUMNS, columns, strict=True)), pd.Index(quantity.items, name="item"))
 
+    def headline(self, level: float = 0.95) -> list[str]:
+        """The largest changes by item, then the totals, each with its interval."""
+        leading = "price" if {"price", "welfare"} <= set(self.quantities) else "share"
+        return self._sentences(leading, level) or ["Nothing changes."]
+
+    def _sentences(self, leading: str, level: float) -> list[str]:
+        """The items whose `leading` quantity changes most, then consumer surplus or else every total."""
+        columns, sentences = ["change", "change_lower", "change_upper"], []
+        if leading in self.quantities:
+            changes = 100 * self.summary(level, relative=True).loc[leading, columns].dropna(subset="change")
+            sizes = changes["change"].abs()
+            for item in sizes[sizes > max(1e-7, 0.2 * sizes.max())].nlargest(_MENTIONED).index:
+                change, lower, upper = changes.loc[item]
+                sentences.append(change_sentence(f"The {leading} of {item}", change, lower, upper, level, "%"))
+        totals = [name for name, quantity in self.quantities.items() if quantity.items == ALL]
+        for name in ["consumer_surplus"] if "consumer_surplus" in totals else totals:
+            change, lower, upper = self.summary(level).loc[(name, "all"), columns]
+            sentences.append(change_sentence(name.replace("_", " ").capitalize(), change, lower, upper, level))
+        return sentences
+
+    def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
+        return {"marginal_costs": self.costs(level)} if "cost" in self.quantities else {}
+
     def diagnostics(self) -> Diagnostics:
         """What was checked here, and any problem with the fit that this rests on."""
         return Diagnostics([*self.findings, *(Finding(f"In the fit: {f.message}", True) for f in self.fit_findings)])
@@ -105,7 +132,7 @@ class Outcome(Result):
         figure, axes = plots.new_figure(len(panels), 1.2 + 0.28 * tallest, columns=2, width=4.2)
         for panel, (name, rows) in zip(axes, panels.items(), strict=True):
             change, lower, upper = (rows[column] for column in ("change", "change_lower", "change_upper"))
-            plots.interval_panel(panel, list(rows.index), change, lower, upper, f"Change in {name}")
+            plots.interval_panel(panel, list(rows.index), change, lower, upper, f"Change in {name.replace('_', ' ')}")
         intervals = f", with {level:.0%} intervals" * self.has_draws
         figure.suptitle((self.description[:90] + intervals).replace("$", r"\$"), fontsize=11)
         return figure
@@ -117,52 +144,8 @@ class Outcome(Result):
         for name, quantity in self.quantities.items():
             array = xr.DataArray(quantity.values[None], {"world": list(WORLDS), "item": list(quantity.items)}, dims)
             arrays[name] = array.squeeze("item", drop=True) if quantity.items == ALL else array
-        items = list(self.quantities["share"].items)
+        by_item = sorted((q.items for q in self.quantities.values() if q.items != ALL), key=len, reverse=True)
+        items = list(dict.fromkeys(item for labels in by_item for item in labels))
         aligned = {name: a.reindex(item=items) if "item" in a.dims else a for name, a in arrays.items()}
-        posterior = xr.Dataset(aligned).assign_coords(item=coordinate(items))
+        posterior = xr.Dataset(aligned).assign_coords({"item": coordinate(items)} if items else {})
         return to_arviz({"posterior": posterior, "sample_stats": self.converged.expand_dims("chain").to_dataset()})
-
-
-def collect(
-    raw: dict[str, np.ndarray],
-    plan: Plan,
-    costs: np.ndarray,
-    converged: np.ndarray,
-    has_surplus: np.ndarray,
-    *,
-    has_prices: bool,
-) -> dict[str, Quantity]:
-    """The quantities that this counterfactual can speak of, from the arrays of one market's draws."""
-    market, sets_prices = plan.changed.market, plan.firms is not None
-    offered = market.available.any(axis=0) | plan.baseline.market.available.any(axis=0)
-    products = offered & market.inside
-
-    def with_change(levels: np.ndarray) -> np.ndarray:
-        return np.concatenate([levels, np.diff(levels, axis=1)], axis=1)
-
-    def quantity(values: np.ndarray, items: np.ndarray | None = None, valid: np.ndarray = converged) -> Quantity:
-        labels = ALL if items is None else tuple(item for item, kept in zip(market.items, items, strict=True) if kept)
-        values = values[..., None] if items is None else values[..., items]
-        return Quantity(labels, np.where(valid[:, None, None], values, np.nan)[:, None])
-
-    found = {"share": quantity(with_change(raw["share"]), offered)}
-    if not has_prices:
-        return found
-    found = {"price": quantity(with_change(raw["price"]), products), **found}
-    if (costed := products & (sets_prices | np.isfinite(costs))).any():
-        found["profit"] = quantity(with_change(raw["profit"]), costed)
-    else:
-        found["revenue"] = quantity(with_change(raw["revenue"]), products)
-    surplus = with_change(raw.get("consumer_surplus", np.full((len(converged), 2), np.nan)))
-    surplus[:, 2] = raw.get("area", surplus[:, 2])
-    found["consumer_surplus"] = quantity(surplus, valid=has_surplus)
-    taxes = with_change(raw["tax_revenue"])
-    if (plan.changed.tax.factor != 1).any() or plan.changed.tax.shift.any():
-        found["tax_revenue"] = quantity(taxes)
-    if sets_prices:
-        profits = with_change(raw["profit"][..., products].sum(axis=2))
-        found["welfare"] = quantity(surplus + profits + taxes, valid=has_surplus)
-        before = np.where(plan.baseline.market.available.any(axis=0), raw["cost"], np.nan)
-        levels = np.stack([before, plan.changed.cost(raw["cost"][:, market.like])], axis=1)
-        found["cost"] = quantity(with_change(levels), products)
-    return found

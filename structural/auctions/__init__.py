@@ -1,0 +1,1 @@
+"""Auctions: values from bids, and equilibria under new rules."""

@@ -1,0 +1,1 @@
+"""Dynamic discrete choice."""

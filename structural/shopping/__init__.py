@@ -1,0 +1,1 @@
+"""Choice across many categories, with factorized tastes."""
