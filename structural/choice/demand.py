@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from structural.choice.specification import Specification
+from structural.demand.consumers import Consumers
 from structural.demand.kernels import Choices, logit, nested_logit
 from structural.demand.market import Market
 from structural.errors import DataError, listing
@@ -67,20 +68,22 @@ class ChoiceDemand:
     def quantities(self, parameters: ChoiceParameters, market: Market) -> Float[Array, "type item"]:
         return self._probabilities(parameters, market).mean(axis=2).T
 
-    def price_jacobian(self, parameters: ChoiceParameters, market: Market, step: Array) -> Float[Array, "item item"]:
-        """From `dP_j/du_k = P_k (1[j = k] / lambda - P_j - 1[same nest] (1 / lambda - 1) P_j / P_nest)`."""
+    def consumers(self, parameters: ChoiceParameters, market: Market) -> Consumers:
+        """Every node of every type is one consumer."""
         layout, bought = self.specification.layout, self._probabilities(parameters, market)
-        slope = jnp.where(market.inside[:, None, None], self.marginal_utility(parameters, market), 0.0)
-        pushed = (bought * slope * (step.T * market.weights)[..., None]).reshape(len(bought), -1) / bought.shape[2]
-        bought = bought.reshape(pushed.shape)
+
+        def utility(step: Any) -> Array:
+            moved = market.replace(prices=market.prices + step * market.inside)
+            return jnp.where(market.available.T[..., None], self._utility(parameters, moved), 0.0).reshape(
+                len(bought), -1
+            )
+
+        weights = jnp.repeat(market.weights / bought.shape[2], bought.shape[2])
+        consumers = Consumers(utility, bought.reshape(len(bought), -1), weights)
         if layout.nests is None:
-            return jnp.diag(pushed.sum(axis=1)) - bought @ pushed.T
+            return consumers
         nest = jnp.asarray(layout.nests.nest_of_item)[market.like]
-        closeness = 1 / layout.dissimilarities(parameters.vector)[nest]
-        nest_total = jax.ops.segment_sum(bought, nest, len(layout.nests.parameter_of_nest))[nest]
-        within = (bought / jnp.where(nest_total > 0, nest_total, 1.0)) @ pushed.T
-        own = jnp.diag(closeness * pushed.sum(axis=1))
-        return own - bought @ pushed.T - (nest[:, None] == nest) * (closeness - 1) * within
+        return consumers._replace(nest=nest, dissimilarity=layout.dissimilarities(parameters.vector))
 
     def surplus(self, parameters: ChoiceParameters, market: Market) -> Float[Array, " type"]:
         """The log-sum over the marginal utility of money (Small and Rosen 1981), among those who dislike price."""

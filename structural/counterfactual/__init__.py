@@ -1,17 +1,18 @@
 """What would happen if prices, products, costs, taxes or owners changed, solved again for every draw."""
 
+from structural.counterfactual.deals import Divest, Merger, PartialOwnership
 from structural.counterfactual.evaluation import evaluate
 from structural.counterfactual.optimal import OptimalPrices, optimal_prices
 from structural.counterfactual.scenarios import (
     CostChange,
     FeatureChange,
     Introduce,
-    Merger,
     PriceChange,
     Remove,
     Scenario,
     Tax,
 )
+from structural.counterfactual.screens import Measures, merger_screens, pass_through
 from structural.counterfactual.supply import Bertrand
 from structural.demand import Demand, Market
 from structural.results.outcome import Outcome
@@ -20,16 +21,21 @@ __all__ = [
     "Bertrand",
     "CostChange",
     "Demand",
+    "Divest",
     "FeatureChange",
     "Introduce",
     "Market",
+    "Measures",
     "Merger",
     "OptimalPrices",
     "Outcome",
+    "PartialOwnership",
     "PriceChange",
     "Remove",
     "Scenario",
     "Tax",
     "evaluate",
+    "merger_screens",
     "optimal_prices",
+    "pass_through",
 ]

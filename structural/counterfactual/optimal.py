@@ -112,6 +112,8 @@ def optimal_prices(
         portfolio: The seller's other items, whose prices stay put but whose profit counts.
         outside_share, at, size, demand, draws, seed, progress: As in `evaluate`.
     """
+    if hasattr(fit, "markets") and not isinstance(at, Market):
+        at = fit.market(at)
     setting = Setting.of(fit, demand, at, outside_share, size, one_price=True).priced(one_price=True)
     market, plan = setting.market, Plan.of(setting.market)
     chosen, held = (_positions(plan, labels, asker) for labels, asker in ((items, "items="), (portfolio, "portfolio=")))

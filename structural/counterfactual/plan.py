@@ -1,16 +1,17 @@
 """Scenarios as arrays, so that one compiled program serves every scenario on a market of the same shape."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from structural.counterfactual.ownership import Stake
 from structural.demand.market import Market
 from structural.errors import DataError, show
-from structural.tables.frames import position
+from structural.tables.frames import match, position
 
 ByItem = float | Mapping[Any, float]
 
@@ -43,6 +44,7 @@ class Economy(NamedTuple):
         cost: From the baseline's marginal costs to these.
         tax: From what the seller receives to what the consumer pays.
         owner: Each item's firm, or -1.
+        interest: The weight that item `j`'s owner gives item `k`'s profit. It is filled in last, market by market.
     """
 
     market: Market
@@ -51,6 +53,7 @@ class Economy(NamedTuple):
     tax: Affine
     pinned: Any
     owner: Any
+    interest: Any = None
 
     @classmethod
     def unchanged(cls, market: Market, owner: np.ndarray) -> "Economy":
@@ -65,6 +68,8 @@ class Plan:
     baseline: Economy
     changed: Economy
     firms: list[Any] | None
+    baseline_stakes: dict[tuple[int, int], Stake] = field(default_factory=dict)
+    stakes: dict[tuple[int, int], Stake] = field(default_factory=dict)
     absorbed: frozenset[int] = frozenset()
 
     @classmethod
@@ -72,16 +77,27 @@ class Plan:
         economy = Economy.unchanged(market, np.full(len(market.items), -1) if owner is None else owner)
         return cls(economy, economy, firms)
 
+    @property
+    def labels(self) -> np.ndarray:
+        return np.fromiter(self.changed.market.items, object)
+
     def change(self, **parts: Any) -> None:
         self.changed = self.changed._replace(**parts)
 
-    def item(self, label: Any, asker: str) -> int:
-        """The position of a product that is still on offer."""
+    def places(self, label: Any, asker: str) -> np.ndarray:
+        """The positions of a product that is still on offer: one in each market that has it."""
         market = self.changed.market
-        index = product_position(market, label, asker)
-        if not market.available[:, index].any():
+        places = product_places(market, label, asker)
+        if not market.available[:, places].any():
             raise DataError(f"{asker} names {show(label)}, which is not on offer at that point.")
-        return index
+        return places
+
+    def item(self, label: Any, asker: str) -> int:
+        """The position of a product that is still on offer, in a single market."""
+        return int(self.places(label, asker)[0])
+
+    def named(self, labels: Iterable[Any], asker: str) -> np.ndarray:
+        return self.by_item(dict.fromkeys(labels, 0.0), asker)[0]
 
     def by_item(self, values: ByItem, asker: str) -> tuple[np.ndarray, np.ndarray]:
         """Which items are named, and their values. A single number stands for every product."""
@@ -90,15 +106,26 @@ class Plan:
             return market.inside, np.where(market.inside, number(values, asker), 0.0)
         named, found = np.zeros(len(market.items), bool), np.zeros(len(market.items))
         for label, value in values.items():
-            index = self.item(label, asker)
-            named[index], found[index] = True, number(value, f"{asker} for {show(label)}")
+            places = self.places(label, asker)
+            named[places], found[places] = True, number(value, f"{asker} for {show(label)}")
         return named, found
+
+    def firm(self, label: Any, asker: str, *, new: bool = False) -> int:
+        """The position of a firm that no merger has absorbed. With `new`, an unknown label founds one."""
+        firms = self.require_supply(asker)
+        if new and match(label, firms) is None:
+            firms.append(label)
+        if (index := position(label, firms, "firm", asker)) in self.absorbed:
+            raise DataError(
+                f"{asker} names {show(label)}, which an earlier merger absorbed. Name the firm that took it."
+            )
+        return index
 
     def require_supply(self, asker: str) -> list[Any]:
         if self.firms is None:
             raise DataError(
                 f"{asker} acts through the prices that firms set, so it needs to know who owns what. "
-                "Pass supply=Bertrand(firms={item: firm, ...})."
+                "Pass supply=Bertrand(firms={item: firm, ...}), or name the owners' column with firm= in MarketData."
             )
         return self.firms
 
@@ -109,11 +136,11 @@ class Plan:
         return all(old is new or np.array_equal(old, new, equal_nan=True) for old, new in pairs)
 
 
-def product_position(market: Market, label: Any, asker: str) -> int:
-    index = position(label, market.items, "item", asker)
-    if not market.inside[index]:
+def product_places(market: Market, label: Any, asker: str) -> np.ndarray:
+    places = market.places(label, asker)
+    if market.outside is not None and market.items[places[0]] == market.outside:
         raise DataError(f"{asker} names {show(label)}, which is the outside good and has no price, cost or owner.")
-    return index
+    return places
 
 
 def number(value: Any, asker: str) -> float:

@@ -3,49 +3,65 @@
 import numpy as np
 
 from structural.counterfactual.plan import Plan
+from structural.counterfactual.setting import Setting
+from structural.demand.market import item_codes
 from structural.results.outcome import ALL, Quantity
 
 
 def collect(
     raw: dict[str, np.ndarray],
     plan: Plan,
+    setting: Setting,
     costs: np.ndarray,
     converged: np.ndarray,
     has_surplus: np.ndarray,
     *,
     has_prices: bool,
 ) -> dict[str, Quantity]:
-    """The quantities that this counterfactual can speak of, from the arrays of one market's draws."""
+    """The quantities that this counterfactual can speak of. They are taken out of `raw`, which can be large."""
     market, sets_prices = plan.changed.market, plan.firms is not None
     offered = market.available.any(axis=0) | plan.baseline.market.available.any(axis=0)
-    products = offered & market.inside
+    products, market_of = offered & market.inside, setting.market_of(market)
 
-    def with_change(levels: np.ndarray) -> np.ndarray:
-        return np.concatenate([levels, np.diff(levels, axis=1)], axis=1)
+    def by_item(levels: np.ndarray, kept: np.ndarray) -> Quantity:
+        codes, labels = item_codes(plan.labels[kept])
+        values = _with_change(levels if kept.all() else levels[..., kept])
+        np.copyto(values, np.nan, where=~converged[:, None, market_of[kept]])
+        return Quantity(
+            labels, values[:, None], None if setting.markets is None else np.stack([market_of[kept], codes])
+        )
 
-    def quantity(values: np.ndarray, items: np.ndarray | None = None, valid: np.ndarray = converged) -> Quantity:
-        labels = ALL if items is None else tuple(item for item, kept in zip(market.items, items, strict=True) if kept)
-        values = values[..., None] if items is None else values[..., items]
-        return Quantity(labels, np.where(valid[:, None, None], values, np.nan)[:, None])
+    def overall(values: np.ndarray, valid: np.ndarray = converged) -> Quantity:
+        return Quantity(ALL, np.where(valid[:, None], values, np.nan).swapaxes(1, 2)[..., None])
 
-    found = {"share": quantity(with_change(raw["share"]), offered)}
+    found = {"share": by_item(raw.pop("share"), offered)}
     if not has_prices:
         return found
-    found = {"price": quantity(with_change(raw["price"]), products), **found}
+    found = {"price": by_item(raw.pop("price"), products), **found}
     if (costed := products & (sets_prices | np.isfinite(costs))).any():
-        found["profit"] = quantity(with_change(raw["profit"]), costed)
+        found["profit"] = by_item(raw["profit"], costed)
     else:
-        found["revenue"] = quantity(with_change(raw["revenue"]), products)
-    surplus = with_change(raw.get("consumer_surplus", np.full((len(converged), 2), np.nan)))
+        found["revenue"] = by_item(raw.pop("revenue"), products)
+    taxes = _with_change(raw["tax_revenue"])
+    surplus = _with_change(raw.get("consumer_surplus", np.nan * raw["tax_revenue"]))
     surplus[:, 2] = raw.get("area", surplus[:, 2])
-    found["consumer_surplus"] = quantity(surplus, valid=has_surplus)
-    taxes = with_change(raw["tax_revenue"])
+    found["consumer_surplus"] = overall(surplus, has_surplus)
     if (plan.changed.tax.factor != 1).any() or plan.changed.tax.shift.any():
-        found["tax_revenue"] = quantity(taxes)
+        found["tax_revenue"] = overall(taxes)
     if sets_prices:
-        profits = with_change(raw["profit"][..., products].sum(axis=2))
-        found["welfare"] = quantity(surplus + profits + taxes, valid=has_surplus)
+        profits = _with_change(market_totals(np.where(products, raw.pop("profit"), 0.0), market_of))
+        found["welfare"] = overall(surplus + profits + taxes, has_surplus)
         before = np.where(plan.baseline.market.available.any(axis=0), raw["cost"], np.nan)
-        levels = np.stack([before, plan.changed.cost(raw["cost"][:, market.like])], axis=1)
-        found["cost"] = quantity(with_change(levels), products)
+        found["cost"] = by_item(np.stack([before, plan.changed.cost(raw["cost"][:, market.like])], axis=1), products)
+        found["hhi"] = overall(_with_change(raw["hhi"]))
     return found
+
+
+def market_totals(values: np.ndarray, market_of: np.ndarray) -> np.ndarray:
+    """Sums over the last axis, market by market."""
+    order = np.argsort(market_of, kind="stable")
+    return np.add.reduceat(values[..., order], np.flatnonzero(np.diff(market_of[order], prepend=-1)), axis=-1)
+
+
+def _with_change(levels: np.ndarray) -> np.ndarray:
+    return np.concatenate([levels, np.diff(levels, axis=1)], axis=1)

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 import pandas as pd
 
-from structural.counterfactual.plan import Affine, ByItem, Economy, Plan, number
-from structural.demand.market import Market
+from structural.counterfactual.plan import Affine, ByItem, Economy, Plan
+from structural.demand.market import OBSERVED, Market
 from structural.errors import DataError, listing, show
 from structural.tables.frames import match, position
 
@@ -20,6 +20,11 @@ class Scenario(ABC):
 
     @abstractmethod
     def apply(self, plan: Plan) -> None: ...
+
+    @property
+    def needs_supply(self) -> bool:
+        """Whether it has no meaning unless firms set prices."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,7 +41,7 @@ class _Adjustment(Scenario):
             plan.by_item({} if values is None else values, name) for values in (self.relative, self.by, self.to)
         )
         if (twice := 1 * scaled + shifted + fixed > 1).any():
-            items = np.array(plan.changed.market.items, object)[twice]
+            items = pd.unique(plan.labels[twice])
             raise DataError(f"{name} changes {listing(items)} in two ways. Give each item one, or use two scenarios.")
         if (relative < lowest).any():
             raise DataError(f"{name}'s relative= is a fraction, so -0.1 is a 10% cut; {relative.min():g} is too low.")
@@ -73,6 +78,10 @@ class CostChange(_Adjustment):
         plan.require_supply("CostChange")
         plan.change(cost=plan.changed.cost.then(self._affine(plan, lowest=-1)[1]))
 
+    @property
+    def needs_supply(self) -> bool:
+        return True
+
     def __str__(self) -> str:
         return self._words("cost")
 
@@ -100,7 +109,7 @@ class FeatureChange(_Adjustment):
         for item, level in (self.to if isinstance(self.to, Mapping) else dict.fromkeys(products, self.to)).items():
             indicators = _indicators(market, name)
             chosen = position(level, indicators, f"{name} category", "FeatureChange")
-            is_item = np.arange(len(market.items)) == plan.item(item, "FeatureChange")
+            is_item = plan.named([item], "FeatureChange")
             for index, key in enumerate(indicators.values()):
                 features[key] = np.where(is_item, float(index == chosen), features[key])
         plan.change(market=market.replace(features=features))
@@ -116,11 +125,11 @@ class Remove(Scenario):
     items: tuple[Any, ...]
 
     def __init__(self, *items: Any) -> None:
-        object.__setattr__(self, "items", _spread(items))
+        object.__setattr__(self, "items", spread(items))
 
     def apply(self, plan: Plan) -> None:
         market = plan.changed.market
-        gone = np.isin(np.arange(len(market.items)), [plan.item(item, "Remove") for item in self.items])
+        gone = plan.named(self.items, "Remove")
         plan.change(market=market.replace(available=market.available & ~gone))
 
     def __str__(self) -> str:
@@ -151,13 +160,13 @@ class Introduce(Scenario):
     def apply(self, plan: Plan) -> None:
         if match(self.item, plan.changed.market.items) is not None:
             raise DataError(f"Introduce adds {show(self.item)}, which already exists. Give the new item a new label.")
-        source = position(self.like, plan.changed.market.items, "item", "Introduce")
-        if not plan.changed.market.inside[source]:
+        sources = plan.changed.market.places(self.like, "Introduce")
+        if not plan.changed.market.inside[sources].all():
             raise DataError(f"Introduce cannot copy {show(self.like)}, which is the outside good.")
         # A copy of an item that an earlier scenario removed takes that item's place on the shelf.
-        offered = plan.baseline.market.available[:, source] | plan.changed.market.available[:, source]
-        plan.baseline = _with_copy(plan.baseline, source, self.item, np.zeros_like(offered))
-        plan.changed = _with_copy(plan.changed, source, self.item, offered)
+        offered = plan.baseline.market.available[:, sources] | plan.changed.market.available[:, sources]
+        plan.baseline = _with_copies(plan.baseline, sources, self.item, np.zeros_like(offered))
+        plan.changed = _with_copies(plan.changed, sources, self.item, offered)
         for feature, value in (self.features or {}).items():
             _feature_name(plan.changed.market, feature, "Introduce's features=")
             FeatureChange(feature, to={self.item: value}).apply(plan)
@@ -167,10 +176,11 @@ class Introduce(Scenario):
             plan.require_supply("Introduce's cost=")
             CostChange(to={self.item: self.cost}).apply(plan)
         if self.firm is not None:
-            firms = plan.require_supply("Introduce's firm=")
-            if match(self.firm, firms) is None:
-                firms.append(self.firm)
-            plan.changed.owner[-1] = _living_firm(plan, self.firm, "Introduce")
+            plan.changed.owner[-sources.size :] = plan.firm(self.firm, "Introduce's firm=", new=True)
+
+    @property
+    def needs_supply(self) -> bool:
+        return self.firm is not None or self.cost is not None
 
     def __str__(self) -> str:
         return f"Introduce {self.item}, like {self.like}" + ("" if self.price is None else f", at {self.price:g}")
@@ -201,46 +211,6 @@ class Tax(Scenario):
         return "Tax " + _in_words(((self.per_unit, "{:g} per unit", 1), (self.rate, "{:g}%", 100)))
 
 
-@dataclass(frozen=True, init=False)
-class Merger(Scenario):
-    """Put firms under one owner, who keeps the first one's name: `Merger("A", "B")`. Needs supply.
-
-    Args:
-        firms: Two or more.
-        cost_change: The fraction by which the merged firm's marginal costs change, so -0.05 is a 5% saving; or
-            such fractions by item.
-    """
-
-    firms: tuple[Any, ...]
-    cost_change: ByItem
-
-    def __init__(self, *firms: Any, cost_change: ByItem = 0.0) -> None:
-        object.__setattr__(self, "firms", _spread(firms))
-        object.__setattr__(self, "cost_change", cost_change)
-
-    def apply(self, plan: Plan) -> None:
-        plan.require_supply("Merger")
-        if len(self.firms) < 2:
-            raise DataError("Merger needs at least two firms, as in Merger('A', 'B').")
-        buyer, *bought = (_living_firm(plan, firm, "Merger") for firm in self.firms)
-        merged = np.isin(plan.changed.owner, [buyer, *bought])
-        plan.change(owner=np.where(merged, buyer, plan.changed.owner))
-        plan.absorbed |= set(bought) - {buyer}
-        changes = self.cost_change
-        if not isinstance(changes, Mapping):
-            market, fraction = plan.changed.market, number(changes, "cost_change=")
-            changes = {market.items[index]: fraction for index in np.flatnonzero(merged & market.available.any(axis=0))}
-        named, fractions = plan.by_item(changes, "cost_change=")
-        if (named & ~merged).any() or (fractions < -1).any():
-            raise DataError("cost_change= is a fraction, such as -0.05, for items of the merging firms only.")
-        CostChange(relative=changes).apply(plan)
-
-    def __str__(self) -> str:
-        saving = self.cost_change
-        costs = "" if not saving else ", with cost changes" if isinstance(saving, Mapping) else f", costs {saving:+.1%}"
-        return f"Merge {' and '.join(map(str, self.firms))}{costs}"
-
-
 def _in_words(styles: tuple[tuple[Any, str, int | None], ...]) -> str:
     """Each style is some values by item, a format for them, and what to multiply numbers by."""
     return ", ".join(
@@ -251,15 +221,8 @@ def _in_words(styles: tuple[tuple[Any, str, int | None], ...]) -> str:
     )
 
 
-def _spread(labels: tuple[Any, ...]) -> tuple[Any, ...]:
+def spread(labels: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(labels[0]) if len(labels) == 1 and isinstance(labels[0], list | tuple | set) else labels
-
-
-def _living_firm(plan: Plan, label: Any, asker: str) -> int:
-    index = position(label, plan.require_supply(asker), "firm", asker)
-    if index in plan.absorbed:
-        raise DataError(f"{asker} names {show(label)}, which an earlier merger absorbed. Name the firm that took it.")
-    return index
 
 
 def _indicators(market: Market, name: str) -> dict[str, str]:
@@ -271,6 +234,7 @@ def _feature_name(market: Market, wanted: str, asker: str) -> str:
     names = {key if key[-1] != "]" else key[: key.index("[")]: key for key in market.features}
     names = {name: key for name, key in names.items() if key == name or name not in ("control", "first_stage")}
     names |= {wanted: wanted} if wanted in market.features else {}
+    names = {name: key for name, key in names.items() if not name.startswith(OBSERVED)}
     if match(wanted, names) is None:
         raise DataError(
             f"{asker} names {show(wanted)}, which is not among the model's features ({listing(names, 20) or 'none'}). "
@@ -285,16 +249,16 @@ def _feature_name(market: Market, wanted: str, asker: str) -> str:
     return name
 
 
-def _with_copy(economy: Economy, source: int, label: Any, offered: np.ndarray) -> Economy:
-    market = economy.market
-    columns = np.append(np.arange(len(market.items)), source)
+def _with_copies(economy: Economy, sources: np.ndarray, label: Any, offered: np.ndarray) -> Economy:
+    market, count = economy.market, len(economy.market.items)
+    columns = np.append(np.arange(count), sources)
     market = market.replace(
-        items=(*market.items, label),
+        items=(*market.items, *[label] * sources.size),
         prices=market.prices[:, columns],
         available=np.column_stack([market.available, offered]),
         features={name: value[:, columns] if value.shape[1] > 1 else value for name, value in market.features.items()},
         like=market.like[columns],
     )
     longer = Economy(market, *jax.tree.map(lambda values: values[columns], economy[1:]))
-    longer.pinned[-1] = False
+    longer.pinned[count:] = False
     return longer

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 
 from structural.counterfactual.plan import number
+from structural.counterfactual.simulation import calibrated
 from structural.counterfactual.supply import item_values
 from structural.demand.market import Market
+from structural.demand.markets import Markets
 from structural.demand.protocol import Demand, DemandFit
 from structural.errors import DataError, show
 from structural.numerics.compilation import fingerprinted
@@ -20,7 +22,10 @@ from structural.numerics.precision import to_device
 
 @dataclass(frozen=True)
 class Setting:
-    """`observed` is the market as the data have it, and `market` the one to be changed."""
+    """`observed` is the market as the data have it, and `market` the one to be changed.
+
+    With `markets`, both hold the items of all of them, end to end.
+    """
 
     fit: Any
     own_demand: Demand | None
@@ -29,6 +34,7 @@ class Setting:
     market: Market
     outside_share: float | None
     assumptions: tuple[str, ...]
+    markets: Markets | None = None
 
     @classmethod
     def of(
@@ -47,24 +53,34 @@ class Setting:
             raise DataError("demand= needs an object with a method quantities(parameters, market).")
         if not isinstance(fit, DemandFit) and (demand is None or not isinstance(at, Market)):
             raise DataError("This fit has no demand or market of its own. Pass demand= and at=Market(...).")
-        market = at if isinstance(at, Market) else fit.market(None if isinstance(at, Mapping | pd.Series) else at)
-        assumptions = []
+        where = None if isinstance(at, Mapping | pd.Series) else at
+        markets = fit.markets(where) if hasattr(fit, "markets") and not isinstance(at, Market) else None
+        market = at if isinstance(at, Market) else fit.market(where) if markets is None else markets.rows
         if size is not None:
             if not number(size, "size=") > 0:
                 raise DataError(f"size= is the number of consumers, so it must be positive, not {size!r}.")
             market = market.replace(size=np.float64(size))
-        assumptions.append(
-            "Money is per consumer." if market.size == 1 else f"Money is for {market.size:,.0f} consumers."
-        )
+            markets = markets and dataclasses.replace(markets, sizes=np.full(len(markets.labels), market.size))
+        sizes = market.size if markets is None else markets.sizes
+        assumptions = [
+            "Money is per consumer." if np.all(sizes == 1) else f"Money is for {np.max(sizes):,.0f} consumers."
+        ]
+        if np.ptp(sizes):
+            assumptions = ["Money is for all the consumers of a market."]
         lacks_outside = market.outside is None and hasattr(demand or fit.demand_for(market), "with_outside")
         assumptions += _outside_assumptions(market, outside_share, lacks_outside, one_price)
-        return cls(fit, demand, at, market, market, outside_share or None, tuple(assumptions))
+        return cls(fit, demand, at, market, market, outside_share or None, tuple(assumptions), markets)
 
     def priced(self, *, one_price: bool) -> "Setting":
         """With the baseline's prices settled. This may evaluate demand, so it comes after the checks of the input."""
         market = self.observed
         assumptions = ["Consumers face the prices and features that were observed for each of them."]
-        if one_price:
+        if self.markets is not None:
+            assumptions = [
+                f"Each of {len(self.markets.labels):,} markets is solved on its own, with its unobserved qualities "
+                "recovered from its shares for each draw and then held fixed. Figures are means over the markets."
+            ]
+        elif one_price:
             given = isinstance(self.at, Market)
             market, notes = (market.at_means(()), []) if given else self.fit.one_price_market(market)
             assumptions = ["One market, in which every item has its mean price.", *notes]
@@ -73,6 +89,14 @@ class Setting:
             market = market.replace(prices=np.where(np.isnan(prices), market.prices, prices))
             assumptions.append(f"Baseline prices are set to {', '.join(f'{k} {v:g}' for k, v in self.at.items())}.")
         return dataclasses.replace(self, market=market, assumptions=(*assumptions, *self.assumptions))
+
+    @property
+    def recorded_firms(self) -> np.ndarray | None:
+        return None if self.markets is None else self.markets.firms
+
+    def market_of(self, market: Market) -> np.ndarray:
+        """For each of its items, the position of the market that it is in."""
+        return 0 * market.like if self.markets is None else self.markets.market_of_row[market.like]
 
     @property
     def is_captive(self) -> bool:
@@ -86,18 +110,20 @@ class Setting:
             return self.fit.demand_for(market, evaluations)
 
         def everything(parameters: Any, market: Market) -> list[Any]:
-            if self.outside_share is not None:
-                parameters = demand.with_outside(parameters, market, 0.5)  # type: ignore[attr-defined]
+            parameters = calibrated(demand, parameters, market, self.outside_share and 0.5)
             quantities = demand.quantities(parameters, market)
             if np.shape(quantities) != market.prices.shape:
                 raise DataError(
                     f"quantities() must return [type, item] = {market.prices.shape}, not {np.shape(quantities)}."
                 )
             extras = [getattr(demand, name) for name in ("surplus", "price_lovers") if hasattr(demand, name)]
+            if hasattr(demand, "consumers"):
+                extras.append(lambda *both: demand.consumers(*both).price_responses(np.eye(len(market.items))))
             if hasattr(demand, "price_jacobian"):
                 extras.append(lambda *both: demand.price_jacobian(*both, market.prices))
             return [quantities, *(method(parameters, market) for method in extras)]
 
+        market = market if self.markets is None else self.markets.one(0)
         return fingerprinted(demand, everything, *to_device((jax.tree.map(lambda leaf: leaf[0], parameters), market)))
 
 

@@ -8,12 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from structural.counterfactual.equilibrium import at_prices, recover_costs, solve_prices
+from structural.counterfactual.equilibrium import at_prices, for_sale, recover_costs, solve_prices
 from structural.counterfactual.plan import Economy
 from structural.demand.market import Market
 from structural.numerics.compilation import Fingerprinted
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
+# Profit is unbounded with any consumers who like higher prices, but only at absurd prices unless they are numerous.
+LOVERS_FOR_PRICES = 0.01
+
+Arrays = dict[str, Array]
 
 
 @dataclass(frozen=True)
@@ -38,56 +42,74 @@ class Inputs(NamedTuple):
 
 
 def calibrated(demand: Any, parameters: Any, market: Market, outside_share: Array | None) -> Any:
+    if hasattr(demand, "calibrate"):
+        parameters = demand.calibrate(parameters, market)
     return parameters if outside_share is None else demand.with_outside(parameters, market, outside_share)
 
 
-def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> dict[str, Array]:
-    """Every entry but `cost` and `area` has a first axis of two: before and after.
+def worlds(inputs: Inputs) -> tuple[Economy, Economy]:
+    baseline, changed = (jax.tree.map(lambda leaf, side=side: leaf[side], inputs.economies) for side in (0, 1))
+    return baseline, changed
+
+
+def settle(demand: Any, parameters: Any, economy: Economy, costs: Array, start: Array) -> tuple[Array, Arrays]:
+    """The equilibrium's prices, and what `review` needs to know about it."""
+    hopeless = False
+    if hasattr(demand, "price_lovers"):
+        hopeless = demand.price_lovers(parameters, at_prices(economy.market, start)) > LOVERS_FOR_PRICES
+    checks = solve_prices(demand, parameters, economy, costs, start, hopeless)._asdict()
+    return checks.pop("prices"), checks
+
+
+def concentration(shares: Array, economy: Economy) -> Array:
+    """The Herfindahl-Hirschman index over the products, from 0 to 10,000; with stakes, the modified index."""
+    inside = jnp.where(for_sale(economy.market), shares, 0.0)
+    return 1e4 * (inside[:, None] * economy.interest * inside).sum() / inside.sum() ** 2
+
+
+def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arrays, Arrays]:
+    """Results by item and for the market. All but `cost` and `area` have a first axis of two: before and after.
 
     When firms do not set prices, every entry is a weighted sum over the consumer types.
     """
-    demand = rules.demand
-    baseline, changed = (jax.tree.map(lambda leaf, side=side: leaf[side], inputs.economies) for side in (0, 1))
+    demand, (baseline, changed) = rules.demand, worlds(inputs)
     parameters = calibrated(demand, parameters, baseline.market, inputs.outside_share)
     costs = recover_costs(demand, parameters, baseline, inputs.costs) if rules.sets_prices else inputs.costs
 
-    def settle(previous: Array, economy: Economy) -> tuple[Array, dict[str, Array]]:
-        like, found = economy.market.like, {}
-        prices, own_costs = economy.price(previous[:, like]), economy.cost(costs[like])
-        if rules.sets_prices:
-            solved = solve_prices(demand, parameters, economy, own_costs, prices[0])
-            prices, found = at_prices(economy.market, solved.prices).prices, dict(list(solved._asdict().items())[1:])
-        return prices, found | _measure(rules, parameters, economy, economy.market.replace(prices=prices), own_costs)
-
     # A loop over the two worlds compiles the solver once.
-    def step(carry: tuple[Array, Array], economy: Economy) -> tuple[tuple[Array, Array], dict[str, Array]]:
-        prices, found = settle(carry[1], economy)
-        return (carry[1], prices), found
+    def step(carry: tuple[Array, Array], economy: Economy) -> tuple[tuple[Array, Array], tuple[Arrays, Arrays]]:
+        like, checks = economy.market.like, {}  # type: ignore[var-annotated]
+        prices, own_costs = economy.price(carry[1][:, like]), economy.cost(costs[like])
+        if rules.sets_prices:
+            solved, checks = settle(demand, parameters, economy, own_costs, prices[0])
+            prices = at_prices(economy.market, solved).prices
+        by_item, overall = _measure(rules, parameters, economy, economy.market.replace(prices=prices), own_costs)
+        return (carry[1], prices), (by_item, overall | checks)
 
-    (before, after), results = jax.lax.scan(step, (baseline.market.prices,) * 2, inputs.economies)
+    (before, after), (by_item, overall) = jax.lax.scan(step, (baseline.market.prices,) * 2, inputs.economies)
     if rules.surplus == "area":
-        results["area"] = _area(demand, parameters, changed.market, before, after)
-    return (results | {"cost": costs}) if rules.sets_prices else results
+        overall["area"] = _area(demand, parameters, changed.market, before, after)
+    return (by_item | {"cost": costs}) if rules.sets_prices else by_item, overall, {}
 
 
-def _measure(rules: Rules, parameters: Any, economy: Economy, market: Market, costs: Array) -> dict[str, Array]:
+def _measure(rules: Rules, parameters: Any, economy: Economy, market: Market, costs: Array) -> tuple[Arrays, Arrays]:
     demand = rules.demand
     bought = market.weights[:, None] * jnp.where(market.available, demand.quantities(parameters, market), 0.0)
-    offered = market.weights[:, None] * market.available
     net = economy.tax.undo(market.prices)
-    found = {
-        "reach": offered.sum(axis=0),
-        "price_total": (offered * market.prices).sum(axis=0),
-        "share": bought.sum(axis=0),
-        "revenue": market.size * (bought * net).sum(axis=0),
-        "profit": market.size * (bought * (net - costs)).sum(axis=0),
-        "tax_revenue": market.size * (bought * (market.prices - net)).sum(),
-    }
+    by_item = {"share": bought.sum(axis=0), "profit": market.size * (bought * (net - costs)).sum(axis=0)}
+    overall = {"tax_revenue": market.size * (bought * (market.prices - net)).sum()}
+    if rules.sets_prices:
+        by_item["price"] = jnp.where(for_sale(market), market.prices[0], jnp.nan)
+        overall["hhi"] = concentration(by_item["share"], economy)
+    else:
+        offered = market.weights[:, None] * market.available
+        by_item["reach"], by_item["price_total"] = offered.sum(axis=0), (offered * market.prices).sum(axis=0)
+        by_item["revenue"] = market.size * (bought * net).sum(axis=0)
     if rules.surplus == "formula":
-        found["consumer_surplus"] = market.size * (market.weights @ demand.surplus(parameters, market))
+        overall["consumer_surplus"] = market.size * (market.weights @ demand.surplus(parameters, market))
     if hasattr(demand, "price_lovers"):
-        found["price_lovers"] = demand.price_lovers(parameters, market)
-    return found
+        overall["price_lovers"] = demand.price_lovers(parameters, market)
+    return by_item, overall
 
 
 def _area(demand: Any, parameters: Any, market: Market, before: Array, after: Array) -> Array:

@@ -1,7 +1,7 @@
 """What is on offer, at what prices, to which kinds of consumer."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,9 @@ import pandas as pd
 
 from structural.errors import DataError, listing
 from structural.tables.frames import position
+
+# Features whose names start with this record what was observed. They are a demand's own, and no scenario changes them.
+OBSERVED = "#"
 
 
 @jax.tree_util.register_pytree_node_class
@@ -74,7 +77,17 @@ class Market:
     @property
     def inside(self) -> np.ndarray:
         """Which items are products rather than the outside good."""
+        if self.outside is None:
+            return np.ones(len(self.items), bool)
         return np.array([item != self.outside for item in self.items])
+
+    def places(self, label: Any, asker: str) -> np.ndarray:
+        """Where an item stands. It has several places if this holds the items of several markets, end to end."""
+        if vars(self).get("_listed") is not self.items:
+            self._listed, self._places = self.items, pd.RangeIndex(len(self.items)).groupby(item_codes(self.items)[0])
+            self._codes = {item: code for code, item in enumerate(dict.fromkeys(self.items))}
+        known = isinstance(label, Hashable) and label in self._codes
+        return np.asarray(self._places[self._codes[label] if known else position(label, self._codes, "item", asker)])
 
     def replace(self, **changes: Any) -> "Market":
         """A copy with some attributes changed. Nothing is checked, so it works on JAX arrays too."""
@@ -128,6 +141,12 @@ class Market:
 
     def __repr__(self) -> str:
         return f"Market of {listing(self.items, 10)}, with {self.weights.shape[0]:,} consumer types"
+
+
+def item_codes(items: Sequence[Any]) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each item's position among the distinct labels, and those labels in order of appearance."""
+    codes = {item: code for code, item in enumerate(dict.fromkeys(items))}
+    return np.fromiter(map(codes.__getitem__, items), int, len(items)), tuple(codes)
 
 
 _ARRAYS = ("prices", "available", "features", "weights", "size", "like")

@@ -17,6 +17,9 @@ class Demand(Protocol):
       area beside the demand curve, which is known when only prices change.
     - `price_jacobian(parameters, market, step)`: the slope of share `j` (row) as each type's price `k` moves by
       `step[type, k]`, where a closed form is faster than automatic differentiation.
+    - `consumers(parameters, market)`: for a mixture of logits or nested logits, its `Consumers`. Every derivative
+      that an equilibrium needs then has a closed form, which is many times faster.
+    - `calibrate(parameters, market)`: the parameters completed for one market, as by inverting its observed shares.
     - `price_lovers(parameters, market)`: the fraction of consumers who like higher prices.
     - `types_per_block(items)`: how many types to evaluate at once, if no parameter belongs to a type.
     - `with_outside(parameters, market, share)`: parameters under which that share of `market` buys nothing. A
@@ -29,7 +32,10 @@ class Demand(Protocol):
 
 @runtime_checkable
 class DemandFit(Protocol):
-    """A fit that brings its own demand and market, as the built-in models' fits do."""
+    """A fit that brings its own demand and market, as the built-in models' fits do.
+
+    One with a method `markets(at)` that returns `Markets` is solved market by market.
+    """
 
     def parameter_draws(self, draws: int, seed: int = 0) -> Any:
         """Draws along a leading axis; the point estimate alone if `draws` is zero."""
