@@ -20,7 +20,7 @@ def causal_reference(name):
 
 @pytest.fixture
 def estimate():
-    return Estimate(description="Two", names=("a", "b"), values=[1.0, 3.0], covariance=[[4, 1], [1, 1]], headline=1)
+    return Estimate(description="Two", names=("a", "b"), values=[1.0, 3.0], covariance=[[4, 1], [1, 1]], main=1)
 
 
 def test_an_estimate_reports_its_headline_contrasts_and_joint_test(estimate):

@@ -10,12 +10,13 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
-from structural.errors import DataError
+from structural.errors import DataError, show
 from structural.numerics.linear import root, scaled_eigen
 from structural.results import plots
 from structural.results.inference_data import coordinate, to_arviz
 from structural.results.intervals import COLUMNS, tails
 from structural.results.result import Diagnostics, Finding, Result
+from structural.results.sentences import interval_words, rounded
 from structural.storable import storable
 from structural.tables.frames import position
 
@@ -44,7 +45,7 @@ class Estimate(Result):
         names: A label for each row.
         values: The estimates.
         covariance: Their covariance matrix.
-        headline: The position of the row that answers the question.
+        main: The position of the headline row, which answers the question.
         degrees_of_freedom: For Student's t intervals; None for normal ones.
         observations: How many rows of data were used.
         findings: What was checked.
@@ -56,7 +57,7 @@ class Estimate(Result):
     names: tuple[Any, ...]
     values: np.ndarray
     covariance: np.ndarray
-    headline: int = 0
+    main: int = 0
     degrees_of_freedom: float | None = None
     observations: int | None = None
     findings: tuple[Finding, ...] = ()
@@ -75,15 +76,15 @@ class Estimate(Result):
 
     @property
     def estimate(self) -> float:
-        return float(self.values[self.headline])
+        return float(self.values[self.main])
 
     @property
     def std_error(self) -> float:
-        return float(self.std_errors[self.headline])
+        return float(self.std_errors[self.main])
 
     @property
     def p_value(self) -> float:
-        return float(self.p_values[self.headline])
+        return float(self.p_values[self.main])
 
     @property
     def std_errors(self) -> np.ndarray:
@@ -111,6 +112,11 @@ class Estimate(Result):
         """Each estimate with its interval."""
         return plots.interval_figure(self.summary(level), f"{self.description} ({level:.0%} intervals)")
 
+    def headline(self, level: float = 0.95) -> list[str]:
+        lower, upper = (float(end[self.main]) for end in self.interval(level))
+        interval = interval_words(self.estimate, lower, upper, level)
+        return [f"{self.description}, {show(self.names[self.main])}: {rounded(self.estimate)}{interval}."]
+
     def diagnostics(self) -> Diagnostics:
         """What was checked, and then what is assumed."""
         return Diagnostics([*self.findings, *(Finding(f"Assumed: {words}") for words in self.assumptions)])
@@ -124,7 +130,7 @@ class Estimate(Result):
             vector[position(label, self.names, "row", "contrast")] += weight
         shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(Estimate)}
         own = {"names": (name,), "values": vector @ self.values, "covariance": vector @ self.covariance @ vector}
-        return Estimate(**(shared | own | {"headline": 0, "scores": None}))
+        return Estimate(**(shared | own | {"main": 0, "scores": None}))
 
     def joint_p_value(self, *names: Any) -> float:
         """The Wald test that all the named rows are zero; without names, every row."""

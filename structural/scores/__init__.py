@@ -12,7 +12,13 @@ from structural.scores.formulas import (
     partially_linear_score,
     shift_weights,
 )
-from structural.scores.overlap import check_overlap
+from structural.scores.overlap import (
+    check_compliance,
+    check_overlap,
+    check_strength,
+    check_variation,
+    require_variation,
+)
 
 __all__ = [
     "ESTIMANDS",
@@ -21,12 +27,16 @@ __all__ = [
     "arm_scores",
     "average",
     "binary_score",
+    "check_compliance",
     "check_overlap",
+    "check_strength",
+    "check_variation",
     "covariance_of",
     "debiased",
     "instrument_weights",
     "late_score",
     "partially_linear_score",
     "project",
+    "require_variation",
     "shift_weights",
 ]

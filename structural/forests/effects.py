@@ -1,0 +1,244 @@
+"""Fits with a treatment: averages, projections and tests of their effects, all from doubly robust scores."""
+
+import contextlib
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+
+from structural import scores
+from structural.errors import DataError, listing, require_one_of, show
+from structural.forests import ranking, selection
+from structural.forests.averaged import AveragedFit
+from structural.forests.calibration import Calibration
+from structural.forests.regression import LocalRegression
+from structural.forests.training import Training
+from structural.results.estimate import Estimate
+from structural.results.result import Diagnostics, Finding
+from structural.scores import Average, Score
+from structural.tables.frames import position
+from structural.tables.sample import Treatment
+
+DESCRIPTIONS = scores.ESTIMANDS | {"late": "Average effect on compliers"}
+
+
+def doses(treatment: Treatment) -> np.ndarray:
+    """Rows by effects: the dose, or an indicator for each arm but the control."""
+    return treatment.values[:, None] if treatment.arms is None else treatment.indicators[:, 1:]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class EffectFit(AveragedFit):
+    """What causal and instrumental forests share.
+
+    Attributes:
+        expected_outcome: Each training row's outcome given its covariates, out of bag.
+        expected_treatment: The same for the treatment: rows by effects.
+    """
+
+    assumptions: ClassVar[tuple[str, ...]]
+    expected_outcome: np.ndarray
+    expected_treatment: np.ndarray
+
+    @property
+    @abstractmethod
+    def estimands(self) -> tuple[str, ...]:
+        """What `average_effect` can estimate for this kind of treatment."""
+
+    @abstractmethod
+    def _score(self, estimand: str, rows: np.ndarray) -> tuple[Score, tuple[Finding, ...]]:
+        """The score of these rows, with a column for each effect, and what was found about their overlap."""
+
+    @abstractmethod
+    def scores(self) -> pd.DataFrame:
+        """Each training row's doubly robust score for each action, ready for `policy.PolicyTree`."""
+
+    @property
+    def treatment(self) -> Treatment:
+        assert self.sample.treatment is not None
+        return self.sample.treatment
+
+    @property
+    def outputs(self) -> Sequence[Any]:
+        arms = self.treatment.arms
+        return (self.treatment.name,) if arms is None or len(arms) == 2 else arms[1:]
+
+    @property
+    def title(self) -> str:
+        arms = self.treatment.arms
+        compared = "per unit" if arms is None else f"{listing(arms[1:])} against {show(arms[0])}"
+        return super().title.replace(" for ", f" for the effect of {self.treatment.name!r} ({compared}) on ", 1)
+
+    def average_effect(self, estimand: str = "ate", *, subset: Any = None, by: Any = None) -> Estimate:
+        """The doubly robust average of the effects, with a row for each arm and group.
+
+        Args:
+            estimand: `"ate"` for everyone; `"att"` or `"atc"` for the treated or the controls of a binary treatment;
+                `"overlap"` to weight rows by how much their treatment varies; `"late"` for the compliers with a binary
+                instrument.
+            subset: True for the training rows to average over, or the name of a 0/1 covariate.
+            by: A covariate's name, or a label for each training row: one average for each label.
+
+        Subsets and groups must not depend on the outcome or the treatment, nor on this forest's own estimates.
+        """
+        require_one_of("estimand", estimand, self.estimands)
+        groups, parts, findings = selection.groups(self.sample, subset, by), [], []
+        for label, rows in groups.items():
+            try:
+                part, found = self._average(estimand, rows)
+            except DataError as error:
+                raise error if by is None else DataError(f"In the group {show(label)}: {error}") from None
+            parts.append(part)
+            findings += [f if by is None else Finding(f"Group {show(label)}: {f.message}", f.problem) for f in found]
+        values, influence = (np.concatenate([part[field] for part in parts], axis=-1) for field in (0, 1))
+        names = [(label, output) for label in groups for output in self.outputs]
+        names = [name[1] if by is None else name[0] if len(self.outputs) == 1 else name for name in names]
+        details = {"observations": int(sum(rows.sum() for rows in groups.values()))}
+        if by is None and subset is None and estimand == "ate":
+            row_scores = self._effect_scores(np.ones(len(self.sample), bool))[0]
+            details["scores"] = pd.DataFrame(row_scores, self.sample.index, list(self.outputs)).squeeze(axis=1)
+        average = Average(values, influence, self.sample.clusters)
+        return self._reported(average, DESCRIPTIONS[estimand], names, findings, **details)
+
+    def best_linear_projection(
+        self, columns: Any = None, *, estimand: str = "ate", subset: Any = None, arm: Any = None
+    ) -> Estimate:
+        """The regression of the true effects on some columns, with intervals that hold if it is not linear.
+
+        Args:
+            columns: Covariates' names, or a table with a row for each training row. By default, every covariate.
+            estimand: `"overlap"` weights rows by the variation in their treatment, and needs less overlap.
+            subset: As for `average_effect`.
+            arm: Which arm's effect, if there are several.
+        """
+        require_one_of("estimand", estimand, [name for name in self.estimands if name in ("ate", "overlap")])
+        rows, output = selection.chosen_rows(self.sample, subset), self._output(arm)
+        regressors, names = selection.regressors(self.sample, columns, rows)
+        score, findings = self._score(estimand, rows)
+        share = np.broadcast_to(np.reshape(score.denominator, -1), rows.sum())
+        ratio = score.numerator.reshape(rows.sum(), -1)[:, output] / np.where(share == 0, 1, share)
+        clusters = None if self.sample.clusters is None else self.sample.clusters[rows]
+        average = scores.project(ratio, regressors, names, self.sample.weights[rows] * share, clusters)
+        return self._reported(
+            average, "Best linear projection of the effect", names, findings, main=min(1, len(names) - 1)
+        )
+
+    def calibration(self, *, arm: Any = None) -> Calibration:
+        """Regress the scores on the mean out-of-bag effect and on each row's distance from it.
+
+        A coefficient near 1 means that part is well calibrated. The p-values are one-sided: a small one for
+        `differential` shows that the forest has found real heterogeneity (Chernozhukov and others, 2018).
+        """
+        output, weights = self._output(arm), self.sample.weights
+        effect = self.out_of_bag[0][:, output]
+        mean = np.average(effect, weights=weights)
+        regressors, names = np.c_[np.full(len(effect), mean), effect - mean], ("mean", "differential")
+        if self.kind == "Causal" and len(self.outputs) == 1:
+            target, regressors = self._regression.outcomes[:, 0], regressors * self._regression.treatments
+        else:
+            target = self._effect_scores(np.ones(len(effect), bool))[0][:, output]
+        return Calibration.of(scores.project(target, regressors, names, weights, self.sample.clusters))
+
+    def rank_effect(
+        self, priority: Any = None, *, weighting: str = "autoc", subset: Any = None, arm: Any = None, seed: int = 0
+    ) -> ranking.RankEffect:
+        """How much more those whom a rule puts first gain than the average row (Yadlowsky and others, 2025).
+
+        Args:
+            priority: A covariate's name, or a number for each training row; higher is treated sooner. It must not have
+                been learned from these rows' outcomes. By default a new forest learns it on a random half of the
+                rows, and it is judged on the other half.
+            weighting: `"autoc"` has more power when few rows gain, and `"qini"` when many do.
+            subset: As for `average_effect`.
+            arm: Which arm's effect, if there are several.
+            seed: Of the halves and the bootstrap.
+        """
+        require_one_of("weighting", weighting, ranking.WEIGHTINGS)
+        rows, output, training = selection.chosen_rows(self.sample, subset), self._output(arm), self._training(seed)
+        if priority is None:
+            ranks, held_out = training.half_sample_estimates(self._regression)
+            ranks, rows = ranks[:, output], rows & held_out
+        else:
+            ranks = selection.priorities(self.sample, priority, self.out_of_bag[0][:, output])
+        row_scores, findings = self._effect_scores(rows)
+        units = training.rows.in_table_order(training.rows.clusters)[rows]
+        arrays = row_scores[:, output], ranks[rows], self.sample.weights[rows], units
+        return ranking.rank_effect(*arrays, weighting, seed, findings, self.assumptions)
+
+    def summary(self, level: float = 0.95) -> pd.DataFrame:
+        """The average effects that the data can support: `ate`, `att`, `overlap` and so on."""
+        tables = {name: estimate.summary(level) for name, estimate in self._supported.items()}
+        if not tables:
+            return super().summary(level)
+        table = pd.concat(tables, names=["estimand", "arm"])
+        return table.droplevel("arm") if len(self.outputs) == 1 else table
+
+    def headline(self, level: float = 0.95) -> list[str]:
+        first = list(self._supported.values())[:1]
+        return [replace(each, main=row).headline(level)[0] for each in first for row in range(len(each.names))]
+
+    def diagnostics(self) -> Diagnostics:
+        """What was checked, and then what is assumed."""
+        return Diagnostics([*self.findings, *(Finding(f"Assumed: {words}") for words in self.assumptions)])
+
+    @property
+    def idata(self) -> Any:
+        """Draws of the first average effect in the summary, labelled for ArviZ."""
+        return self.average_effect(next(iter(self._supported), "ate")).idata
+
+    @cached_property
+    def _supported(self) -> dict[str, Estimate]:
+        found = {}
+        for estimand in self.estimands:
+            with contextlib.suppress(DataError):
+                average, findings = self._average(estimand, self.sample.weights > 0)
+                if not any(finding.problem for finding in findings):
+                    found[estimand] = average.to_estimate(DESCRIPTIONS[estimand], self.outputs)
+        return found
+
+    def _training(self, seed: int) -> Training:
+        return Training(self.model, self.sample, self._grove.rows, seed, progress=True)
+
+    @property
+    def _residuals(self) -> np.ndarray:
+        """What neither the covariates nor the estimated effects explain."""
+        regression: LocalRegression = self._regression
+        return regression.outcomes[:, 0] - np.sum(regression.treatments * self.out_of_bag[0], axis=1)
+
+    def _effect_scores(self, rows: np.ndarray) -> tuple[np.ndarray, tuple[Finding, ...]]:
+        score, findings = self._score("ate", rows)
+        return score.numerator.reshape(rows.sum(), -1), findings
+
+    def _action_scores(self) -> pd.DataFrame:
+        """Gains over the control arm, or over keeping a dose as it is."""
+        gain = self._effect_scores(np.ones(len(self.sample), bool))[0]
+        if self.treatment.arms is None:
+            return pd.DataFrame(gain * [0, 1, -1], self.sample.index, ["keep", "raise", "lower"])
+        return pd.DataFrame(gain * [0, 1], self.sample.index, list(self.treatment.arms))
+
+    def _average(self, estimand: str, rows: np.ndarray) -> tuple[Average, tuple[Finding, ...]]:
+        if rows.sum() < 2 or np.ptp(self.treatment.values[rows]) == 0:
+            raise DataError(f"{self.treatment.name!r} does not vary among these {rows.sum():,} rows. Take more rows.")
+        score, findings = self._score(estimand, rows)
+        part = scores.average(score, self.sample.weights[rows])
+        influence = np.zeros((len(rows), len(part.values)))
+        influence[rows] = part.influence
+        return Average(part.values, influence, self.sample.clusters), findings
+
+    def _reported(
+        self, average: Average, description: str, names: Sequence[Any], findings: Sequence[Finding], **more: Any
+    ) -> Estimate:
+        estimate = average.to_estimate(
+            description, names, findings=tuple(findings), assumptions=self.assumptions, **more
+        )
+        estimate.warn_of_problems()
+        return estimate
+
+    def _output(self, arm: Any) -> int:
+        if arm is None and len(self.outputs) > 1:
+            raise DataError(f"There is an effect for each of {listing(self.outputs, 20)}. Choose one with arm=.")
+        return 0 if arm is None else position(arm, (self.treatment.arms or ())[1:], "arm", "arm=")
