@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from structural.errors import ConvergenceError, listing
-from structural.inference.likelihood import Likelihood
 from structural.inference.sampling import Sample, ScoreProducts
 from structural.inference.settings import Settings
 from structural.numerics.linear import dependent_columns
@@ -16,6 +16,25 @@ from structural.numerics.threads import progress_bar
 from structural.results.result import Finding
 
 _USE_A_PRIOR = "or give them a prior and fit with method='mcmc' or method='svi'"
+
+
+class Climbable(Protocol):
+    """What the search needs of a log-likelihood. `Likelihood` is the usual one."""
+
+    @property
+    def has_slope(self) -> bool: ...
+
+    @property
+    def sample(self) -> Sample: ...
+
+    @property
+    def units(self) -> int: ...
+
+    def slope(self, point: np.ndarray) -> tuple[float, np.ndarray]: ...
+
+    def curvature(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]: ...
+
+    def latest_products(self) -> ScoreProducts: ...
 
 
 @dataclass(frozen=True)
@@ -30,7 +49,7 @@ class Optimum:
 
 
 def maximize_likelihood(
-    likelihood: Likelihood,
+    likelihood: Climbable,
     start: np.ndarray,
     names: Sequence[str],
     settings: Settings,
@@ -83,7 +102,7 @@ def _require_curvature(information: np.ndarray, names: np.ndarray) -> None:
         )
 
 
-def _require_peak(likelihood: Likelihood, maximum: Maximum, names: np.ndarray, upper: np.ndarray | None) -> None:
+def _require_peak(likelihood: Climbable, maximum: Maximum, names: np.ndarray, upper: np.ndarray | None) -> None:
     """One standard error further along the last step, a real peak has fallen by about a half.
 
     If the likelihood has not fallen at all, the search stopped only because it had become flat on its way to infinity.

@@ -28,7 +28,7 @@ class Encoder:
             value = value.item()
         if value is None or isinstance(value, bool | int | float | str):
             return value
-        if CLASSES.get(name := stored_name(type(value))) is type(value):
+        if dataclasses.is_dataclass(value) and CLASSES.get(name := stored_name(type(value))) is type(value):
             fields = {
                 field.name: self.encode(getattr(value, field.name)) if field.metadata.get("stored", True) else None
                 for field in dataclasses.fields(value)

@@ -1,0 +1,1 @@
+"""Estimators whose credibility comes from a research design."""
