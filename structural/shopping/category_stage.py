@@ -1,0 +1,151 @@
+"""Whether anything is bought in each category on each trip, as a row-wise objective.
+
+The log-likelihood is `sum(bought * odds) - sum(trips * softplus(odds))`. The first sum needs only counts of purchases.
+The second runs over every occasion and category, and in a large panel over a weighted sample of each user's occasions.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from structural.numerics.memory import require_memory
+from structural.numerics.threads import progress_bar
+from structural.shopping import economics
+from structural.shopping.blocks import padded, rows_of
+from structural.shopping.panel import Panel, tally
+from structural.shopping.stage import Derivatives, Stage, add_up, take
+from structural.shopping.tastes import Aisle, Moments
+
+EXACT_CELLS, CELLS_PER_PURCHASE = 2**25, 10
+
+
+class Visits(NamedTuple):
+    """A row per occasion, then two tables by `[slot, category]`.
+
+    Attributes:
+        lift: By `[occasion, category]`, the inclusive value less its reference.
+        weight: Scales the sampled trips up to all of those on which the category was on offer.
+    """
+
+    slot: Any
+    period: Any
+    trips: Any
+    lift: Any
+    bought: Any
+    weight: Any
+
+
+class Totals(NamedTuple):
+    """`offered` and `bought` are by `[period, category]`. `lift` sums over each category's purchases."""
+
+    offered: Any
+    bought: Any
+    lift: Any
+    affinity: Any
+
+
+@dataclass(frozen=True)
+class CategoryStage(Stage):
+    blocks: int
+
+    def predictors(self, values: dict[str, Any], records: Visits, arrays: Totals) -> tuple[Any, Any]:
+        categories, users = economics.stacked(economics.appeal_terms(values))
+        appeal = users @ categories.T
+        if arrays.affinity is not None:
+            appeal += values["category_affinity"] * economics.affinity(values["user_affinity"], arrays.affinity)
+        nesting = values["lambda"][:, 0] if values["lambda"].size else jnp.ones(len(categories), jnp.float32)
+        return appeal, (values["period_effect"] + values["category_period"], nesting)
+
+    def likelihood(self, total: Any, others: Any, records: Visits, arrays: Totals) -> Derivatives:
+        period, nesting = others
+        odds = take(total, records.slot) + take(period, records.period) + nesting * records.lift
+        trips = records.trips[:, None] * take(records.weight, records.slot) * take(arrays.offered, records.period)
+        small = jnp.exp(-jnp.abs(odds))
+        chance = jnp.where(odds > 0, 1, small) / (1 + small)
+        expected = trips * chance
+        value = (records.bought * total).sum() - (trips * (jax.nn.relu(odds) + jnp.log1p(small))).sum()
+        value += ((arrays.bought * period).sum() + arrays.lift @ nesting) / self.blocks
+        by_period = arrays.bought / self.blocks - add_up(expected, records.period, len(period))
+        by_nesting = arrays.lift / self.blocks - (expected * records.lift).sum(axis=0)
+        by_user, curvature = (add_up(part, records.slot, len(total)) for part in (expected, expected * (1 - chance)))
+        return Derivatives(value, records.bought - by_user, (by_period, by_nesting), curvature)
+
+
+class Exposure(NamedTuple):
+    """The `occasions` that are evaluated, their `lift[category, occasion]`, and tables by `[user, category]`."""
+
+    occasions: np.ndarray
+    lift: np.ndarray
+    bought: np.ndarray
+    weight: np.ndarray
+    totals: Totals
+
+
+def sampled_occasions(panel: Panel, rng: np.random.Generator) -> np.ndarray:
+    """All of them, or the same fraction of each user's, and at least two."""
+    count = len(panel.occasion_user)
+    fraction = max(EXACT_CELLS, CELLS_PER_PURCHASE * len(panel.purchase_item)) / (count * len(panel.categories))
+    if fraction >= 1:
+        return np.arange(count)
+    order, lengths = np.argsort(panel.occasion_user + rng.random(count)), np.bincount(panel.occasion_user)
+    rank = np.arange(count) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return np.sort(order[rank < np.maximum(2, np.rint(fraction * lengths))[panel.occasion_user]])
+
+
+def exposure(panel: Panel, aisle: Callable[[int], Aisle], occasions: np.ndarray, progress: bool) -> Exposure:
+    shape = (len(panel.users), len(panel.categories))
+    what = f"The category stage of {shape[0]:,} users x {shape[1]:,} categories"
+    require_memory(shape[1] * (1.5 * len(occasions) + 5 * shape[0]), what, "Fit fewer categories at a time.")
+    offered = (panel.by_category(panel.available) > 0).astype(np.float32)
+
+    def trips_offered(rows: Any) -> np.ndarray:
+        cells = (panel.occasion_user[rows], panel.occasion_period[rows])
+        return (
+            sparse.csr_array((panel.occasion_trips[rows].astype(np.float32), cells), (shape[0], len(offered))) @ offered
+        )
+
+    seen = trips_offered(occasions)
+    weight = trips_offered(slice(None)) * (seen > 0) / np.maximum(seen, 1)
+    counted = np.flatnonzero(weight[panel.purchase_user, panel.purchase_category] > 0)
+    counted = counted[np.argsort(panel.purchase_category[counted], kind="stable")]
+    category = panel.purchase_category[counted]
+    lift, at_purchases = np.empty((shape[1], len(occasions)), np.float32), np.zeros(shape[1], np.float32)
+    with progress_bar("Inclusive values", shape[1], progress) as bar:
+        for at, own in enumerate(
+            np.split(panel.purchase_occasion[counted], np.searchsorted(category, np.arange(1, shape[1])))
+        ):
+            needed = np.zeros(len(panel.occasion_user), bool)
+            needed[occasions] = needed[own] = True
+            rows = np.flatnonzero(needed)
+            values = np.empty(len(needed), np.float32)
+            values[rows] = np.concatenate(aisle(at).sweep(Moments.lift, rows))
+            lift[at], at_purchases[at] = values[occasions], values[own].sum(dtype=float)
+            bar.update()
+    by_period = tally(panel.purchase_period[counted], category, offered.shape).astype(np.float32)
+    bought = tally(panel.purchase_user[counted], category, shape).astype(np.float32)
+    return Exposure(occasions, lift, bought, weight, Totals(offered, by_period, at_purchases, None))
+
+
+def visit_blocks(panel: Panel, found: Exposure, members: np.ndarray) -> list[Visits]:
+    starts = np.searchsorted(panel.occasion_user[found.occasions], np.arange(len(panel.users) + 1))
+    parts = []
+    for users in members:
+        rows, slot = rows_of(users, starts)
+        own = found.occasions[rows]
+        parts.append((slot, panel.occasion_period[own], panel.occasion_trips[own].astype(np.float32), rows))
+    return [
+        Visits(
+            slot,
+            period,
+            trips,
+            np.ascontiguousarray(found.lift[:, rows].T),
+            found.bought[users] * (users >= 0)[:, None],
+            found.weight[users],
+        )
+        for (slot, period, trips, rows), users in zip(padded(parts), members, strict=True)
+    ]

@@ -1,0 +1,141 @@
+"""The fitted tables, and draws of any part of them.
+
+Draws of a users x items table would not fit in memory, so they are made when needed. An entry's draws depend only on
+the seed and on which entry it is, so every question put to a fit sees the same draws.
+"""
+
+import functools
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import ndtri
+
+from structural.shopping.blocks import Shelves
+from structural.shopping.factors import Residuals
+from structural.shopping.keys import hashed
+from structural.storable import storable
+
+_POOL = 4096
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Marginals:
+    """Independent normals, `[row, width]`."""
+
+    loc: np.ndarray
+    scale: np.ndarray
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Draws:
+    """`values[draw, row, width]`."""
+
+    values: np.ndarray
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class ResidualGuides:
+    """See `Residuals`. With `shelves` there is a row for each pair of user and shelf in the data, else for each user.
+
+    Attributes:
+        keys: The sorted `shelf * 2**32 + user` of the pairs.
+        rows: The row of each key.
+    """
+
+    pull: np.ndarray
+    curvature: np.ndarray
+    shelves: Shelves | None = None
+    keys: np.ndarray | None = None
+    rows: np.ndarray | None = None
+
+    def of(self, users: np.ndarray, columns: np.ndarray) -> Residuals:
+        """By `[column, user]`. An entry that the data say nothing of gets zeros, which leave it its prior."""
+        if self.shelves is None or self.keys is None or self.rows is None:
+            rows, places, known = users[None], columns, users[None] >= 0
+        else:
+            shelf, places = np.divmod(self._slots[columns], self.shelves.items.shape[1])
+            wanted = np.arange(shelf.min(), shelf.max() + 1)[:, None] * 2**32 + users
+            found = np.minimum(np.searchsorted(self.keys, wanted), len(self.keys) - 1)
+            rows, known = self.rows[found][shelf - shelf.min()], (self.keys[found] == wanted)[shelf - shelf.min()]
+        return Residuals(*(part[rows, places[:, None]] * known for part in (self.pull, self.curvature)))
+
+    @functools.cached_property
+    def _slots(self) -> np.ndarray:
+        return np.zeros(0, int) if self.shelves is None else self.shelves.slots
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """Attributes:
+    scales: The prior scales of each table that has them, as `[draw, 1, width]`; one draw for a point estimate.
+    count: The number of draws in every `Draws`.
+    period_slopes: After SVI, how each `[period, category]` effect falls as `lambda` rises above its mean.
+    """
+
+    tables: dict[str, Any]
+    scales: dict[str, np.ndarray]
+    count: int
+    period_slopes: np.ndarray | None = None
+
+
+class Sampler:
+    """Some draws of a posterior, along a leading axis and in float32. A row of -1 is new, and drawn from the prior."""
+
+    def __init__(self, posterior: Posterior, draws: int, seed: int, skip: int = 0) -> None:
+        """Samplers of one seed share no draw if one skips as many as the other has."""
+        self.posterior, self.draws = posterior, min(draws, posterior.count - skip)
+        self._chosen = np.sort(np.random.default_rng(seed).permutation(posterior.count)[skip : skip + self.draws])
+        self._pool = _pool(self.draws, seed, skip)
+
+    def table(self, name: str, rows: np.ndarray, columns: np.ndarray | None = None) -> np.ndarray:
+        """`[draw, row, column]`."""
+        table = self.posterior.tables[name]
+        if isinstance(table, Marginals):
+            columns = np.arange(table.loc.shape[1]) if columns is None else columns
+            cells = (rows[:, None], columns)
+            values = table.loc[cells] + table.scale[cells] * self._noise(name, *cells)
+        else:
+            columns = np.arange(table.values.shape[2]) if columns is None else columns
+            values = table.values[self._chosen[:, None, None], rows[:, None], columns]
+        if (new := np.flatnonzero(rows < 0)).size:
+            values[:, new] = self._scale(name) * self._noise(name, -1 - new[:, None], columns)
+        return values
+
+    def with_residual(self, name: str, factors: np.ndarray, users: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """`factors[draw, column, user]` plus their residuals."""
+        table = self.posterior.tables.get(name)
+        if table is None:
+            return factors
+        if not isinstance(table, ResidualGuides):
+            return factors + self.table(name, users, columns).mT
+        scale, guides = self._scale(name)[0], table.of(users, columns)
+        mean, variance = guides.given(np.float32(0), scale)
+        noise = self._noise(name, np.where(users < 0, -1 - np.arange(len(users)), users), columns[:, None])
+        return variance * factors + scale * mean + scale * np.sqrt(variance) * noise
+
+    def _scale(self, name: str) -> np.ndarray:
+        scale = self.posterior.scales.get(name, np.ones((1, 1, 1), np.float32))
+        return scale if len(scale) == 1 else scale[self._chosen]
+
+    def _noise(self, name: str, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        first = (hashed(zlib.crc32(name.encode()), rows) * 2 * _POOL).astype(np.int64)
+        return np.take(self._pool, (first + columns) % (2 * _POOL), axis=1)
+
+
+@functools.lru_cache(maxsize=4)
+def _pool(draws: int, seed: int, skip: int) -> np.ndarray:
+    """Columns of standard normals, stratified and mirrored, so that a mean over a few draws is already close.
+
+    Each column also appears negated: entries that happen to share one then add no covariance on average.
+    """
+    rng, half = np.random.default_rng([seed, draws, skip]), -(-draws // 2)
+    strata = rng.permuted(np.broadcast_to(np.arange(half)[:, None], (half, _POOL)), axis=0)
+    noise = ndtri((strata + rng.uniform(1e-6, 1, strata.shape)) / (2 * half)) * rng.choice([-1, 1], strata.shape)
+    noise = np.concatenate([noise, -noise])[:draws]
+    return np.concatenate([noise, -noise], axis=1).astype(np.float32)

@@ -1,0 +1,53 @@
+"""Price elasticities in closed form: `dP_j / du_k = P_j (1[j = k] - w_k + lambda (1 - B) w_k)`.
+
+`B` is the probability of buying in the category, `w` that of each item given a purchase, and `P = B w`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from structural.shopping.tastes import Aisle, Moments
+
+
+class _Parts(NamedTuple):
+    """By `[draw, item, occasion]`: purchases, the slope of utility in log price, and the effect on all items alike."""
+
+    bought: np.ndarray
+    slope: np.ndarray
+    spill: np.ndarray
+
+
+def _parts(moments: Moments, trips: np.ndarray) -> _Parts:
+    aisle, choice = moments.aisle, moments.choose()
+    buy = moments.buy(choice)
+    slope = -moments.sensitivity if aisle.design.log_price else -moments.sensitivity * (1 + moments.price_term)
+    spill = choice.within * slope * (aisle.nesting * (1 - buy) - 1)[:, None]
+    return _Parts(choice.within * (buy * trips[moments.occasions])[:, None], slope, spill)
+
+
+def elasticity_matrix(aisle: Aisle, occasions: np.ndarray, trips: np.ndarray) -> np.ndarray:
+    """`[draw, item that responds, price]`, of total purchases over these occasions. NaN for an item never on offer."""
+    weights = np.zeros(occasions.max() + 1, np.float32)
+    weights[occasions] = trips
+
+    def totals(moments: Moments) -> np.ndarray:
+        bought, slope, spill = _parts(moments, weights)
+        return np.dstack([bought.sum(axis=2), (bought * slope).sum(axis=2), bought @ spill.mT])
+
+    found = np.sum(aisle.sweep(totals, occasions), axis=0, dtype=float)
+    level, own, spill = found[..., :1], found[..., 1:2], found[..., 2:]
+    return (spill + own * np.eye(len(aisle.items))) / np.where(level > 0, level, np.nan)
+
+
+def user_elasticities(aisle: Aisle, occasions: np.ndarray, *, by_draw: bool) -> np.ndarray:
+    """`[draw, user, item]`: of each user's own purchases in the item's own price. Else one row, of posterior means."""
+    panel = aisle.inputs.panel
+
+    def ratios(moments: Moments) -> np.ndarray:
+        bought, slope, spill = _parts(moments, panel.occasion_trips.astype(np.float32))
+        level = moments.by_user(bought)
+        found = moments.by_user(bought * (slope + spill)) / np.where(level > 0, level, np.nan)
+        return (found if by_draw else found.mean(axis=0, keepdims=True)).mT
+
+    return np.concatenate(aisle.sweep(ratios, occasions), axis=1)

@@ -1,0 +1,297 @@
+"""Fit the item stage, then the category stage at the inclusive values that it implies."""
+
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+from numpyro.distributions import biject_to
+
+from structural.inference.rowwise import Normal, Optimiser, Schedule, Solution
+from structural.inference.settings import Settings
+from structural.numerics.memory import require_memory
+from structural.results.result import Finding
+from structural.shopping import corrections, starts
+from structural.shopping.blocks import Shelves, by_user, user_blocks
+from structural.shopping.category_stage import CategoryStage, exposure, sampled_occasions, visit_blocks
+from structural.shopping.design import Design, Inputs
+from structural.shopping.factors import Residuals
+from structural.shopping.item_stage import ItemStage, offers, purchase_blocks
+from structural.shopping.posterior import Draws, Marginals, Posterior, ResidualGuides, Sampler
+from structural.shopping.stage import Block, Common, Shared, Stage
+from structural.shopping.structure import Structure
+from structural.shopping.tastes import Affinity, Aisle
+
+# Entries in the largest array of a step, and the gain per purchase below which the bound has stopped rising.
+_BLOCK_CELLS, _TOLERANCE = 2**20, 1e-3
+_MAX_EPOCHS = 2000
+
+
+class StageFit(NamedTuple):
+    """`guides` are the shared parameters as the optimiser had them, from which other users can be fitted later."""
+
+    posterior: Posterior
+    guides: dict[str, Any]
+    trace: np.ndarray
+    findings: list[Finding]
+
+
+class Earlier(NamedTuple):
+    """A fit whose tables of items, categories and periods are kept. `periods` are the new data's rows in it, or -1."""
+
+    posterior: Posterior
+    guides: dict[str, Any]
+    periods: np.ndarray
+
+    def shared(self, stage: str) -> Shared:
+        guides = {axis: Normal(*parts) for axis, parts in self.guides[stage]["guides"].items()}
+        if "period" in guides:
+            guides["period"] = Normal(*(self._by_period(part, 0) for part in guides["period"]))
+        return Shared(guides, self.guides[stage]["log_scales"])
+
+    def joined(self, own: Posterior, by_user: Collection[str]) -> Posterior:
+        tables = self.posterior.tables | {name: own.tables[name] for name in by_user if name in own.tables}
+        for name in ("period_effect", "category_period"):
+            table, scale = tables[name], self.posterior.scales[name].item()
+            tables[name] = Marginals(self._by_period(table.loc, 0), self._by_period(table.scale, scale))
+        slopes = self.posterior.period_slopes
+        slopes = None if slopes is None else self._by_period(slopes, slopes.mean(axis=0))
+        return dataclasses.replace(self.posterior, tables=tables, period_slopes=slopes)
+
+    def _by_period(self, values: np.ndarray, new: Any) -> np.ndarray:
+        return np.where(self.periods[:, None] < 0, new, values[self.periods])
+
+
+@dataclass(frozen=True)
+class Problem:
+    structure: Structure
+    design: Design
+    affinity: Affinity | None
+    inputs: Inputs
+    priors: dict[str, Any]
+    settings: Settings
+
+    def solve(self, earlier: Earlier | None = None) -> tuple[Posterior, dict[str, StageFit]]:
+        rng = np.random.default_rng(self.settings.seed)
+        items = self.fit_items(rng, earlier and earlier.shared("item"))
+        both = self.fit_categories(items.posterior, rng, earlier and earlier.shared("category"))
+        tables = (*self.structure.item_tables, *self.structure.category_tables, *self.structure.wide_tables(1, 1))
+        by_user = [table.name for table in tables if table.axis == "user"]
+        return earlier.joined(both.posterior, by_user) if earlier else both.posterior, {"item": items, "category": both}
+
+    def fit_items(self, rng: np.random.Generator, frozen: Shared | None = None) -> StageFit:
+        """With `frozen`, only the users' own tables are fitted."""
+        panel, structure = self.inputs.panel, self.structure
+        purchases = np.bincount(panel.purchase_category, minlength=len(panel.categories))
+        shelves = Shelves.of(panel.category_starts, purchases)
+        spans, width = np.diff(shelves.starts), shelves.items.shape[1]
+        loads = np.bincount(panel.purchase_user, spans[panel.purchase_category], len(panel.users))
+        members = user_blocks(loads, max(loads.sum() * width, len(loads) * shelves.items.size / 2) / _BLOCK_CELLS)
+        records, pairs = purchase_blocks(self.inputs, shelves, members)
+        what = f"A residual for each of {sum(pairs) * width:,} pairs of user and item"
+        require_memory(
+            2.2 * sum(pairs) * width * structure.residual, what, "Use narrower categories, or residual=False."
+        )
+        residual = structure.wide_tables(len(panel.items), len(spans))[0]
+        stage = ItemStage(structure.item_tables, residual, self._sizes(members), structure, bool(spans.max() > 1))
+        arrays = offers(self.design, self.inputs, shelves, None if self.affinity is None else self.affinity.items)
+        run = _Run(self, stage, members, records, arrays, (len(records[0].pairs), width), frozen, rng)
+        if frozen is None:
+            run.start(
+                starts.item_starts(panel, structure.factors, rng)
+                | starts.price_starts(self.inputs, structure.price_factors, rng)
+            )
+        solution = run.solve("The item stage")
+        tables, scales = run.tables(solution)
+        if structure.residual:
+            real = [block.pairs[:count] for block, count in zip(records, pairs, strict=True)]
+            tables["residual"] = _item_residuals(solution.settled, real, members, shelves)
+        tables |= self._price_draws(tables, scales, rng)
+        posterior = Posterior(tables, scales, self.count)
+        return StageFit(posterior, _plain(solution.shared), solution.trace, [solution.finding("The item stage")])
+
+    def fit_categories(self, items: Posterior, rng: np.random.Generator, frozen: Shared | None = None) -> StageFit:
+        panel, structure = self.inputs.panel, self.structure
+        occasions = sampled_occasions(panel, rng)
+        cells = len(occasions) * len(panel.items)
+        sampler = Sampler(items, int(np.clip(2**27 // cells, 4, 16)) * 2, self.settings.seed)
+        found = exposure(
+            panel,
+            lambda at: Aisle(sampler, structure, self.design, self.affinity, self.inputs, at),
+            occasions,
+            self.settings.progress,
+        )
+        loads = np.bincount(panel.occasion_user[occasions], minlength=len(panel.users))
+        members = user_blocks(loads, found.lift.size / _BLOCK_CELLS)
+        records = visit_blocks(panel, found, members)
+        _, residual, by_period = structure.wide_tables(len(panel.items), len(panel.categories))
+        stage = CategoryStage((*structure.category_tables, by_period), residual, self._sizes(members), len(members))
+        totals = found.totals._replace(affinity=None if self.affinity is None else self.affinity.categories)
+        run = _Run(self, stage, members, records, totals, records[0].bought.shape, frozen, rng)
+        if frozen is None:
+            run.start(starts.category_starts(found.bought, panel.user_trips, structure.category_factors, rng))
+        solution = run.solve("The category stage")
+        tables, scales = run.tables(solution)
+        if structure.residual:
+            parts = (by_user([block[part] for block in solution.settled], members) for part in (0, 1))
+            tables["category_residual"] = ResidualGuides(*parts)
+        tables["category_affinity"] = self._own_draws("category_affinity", tables["category_affinity"], rng)
+        posterior = Posterior(items.tables | tables, items.scales | scales, self.count)
+        if structure.nested and frozen is None:
+            posterior = self._with_nesting(posterior, records, totals.offered, rng)
+        findings = [solution.finding("The category stage")]
+        if len(occasions) < len(panel.occasion_user):
+            share = len(occasions) / len(panel.occasion_user)
+            findings.append(
+                Finding(f"The category stage used every purchase, and a weighted {share:.0%} of the trips.")
+            )
+        return StageFit(posterior, _plain(solution.shared), solution.trace, findings)
+
+    @property
+    def count(self) -> int:
+        return self.settings.chains * self.settings.kept
+
+    def _sizes(self, members: np.ndarray) -> tuple[tuple[str, int], ...]:
+        panel = self.inputs.panel
+        counts = (members.shape[1], len(panel.items), len(panel.categories), len(panel.periods))
+        return tuple(zip(("user", "item", "category", "period"), counts, strict=True))
+
+    def _own_draws(self, name: str, guide: Marginals, rng: np.random.Generator, noise: Any = None) -> Any:
+        """Draws of a table with its own prior, whose guide is on the unconstrained scale."""
+        if not guide.loc.size:
+            return guide
+        if noise is None:
+            noise = guide.scale * rng.standard_normal((self.count, *guide.loc.shape))
+        return Draws(_constrained(guide.loc + noise, self.priors[name]))
+
+    def _price_draws(self, tables: dict[str, Any], scales: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
+        products, names = (
+            corrections.regressor_products(self.inputs),
+            ("log_sensitivity", *self.structure.control_names),
+        )
+        spread = np.concatenate([tables[name].scale for name in names], axis=1)
+        widest = np.append(1.0, 2 * self.structure.control_units)
+        noise = corrections.correlated_noise(spread, widest, products.sum(axis=0)[None], self.count, rng)
+        found = {name: self._own_draws(name, tables[name], rng, noise[..., at, None]) for at, name in enumerate(names)}
+        price, controls = tables["category_sensitivity"], tables["category_controls"]
+        widest = np.append(
+            scales["category_sensitivity"], np.resize(scales.get("category_controls", 1), len(names) - 1)
+        )
+        noise = corrections.correlated_noise(
+            np.hstack([price.scale, controls.scale]), widest, products, self.count, rng
+        )
+        found["category_sensitivity"] = Draws((price.loc + noise[..., :1]).astype(np.float32))
+        found["category_controls"] = Draws((controls.loc + noise[..., 1:]).astype(np.float32))
+        return found | {"affinity": self._own_draws("affinity", tables["affinity"], rng)}
+
+    def _with_nesting(
+        self, posterior: Posterior, records: Sequence[Any], offered: np.ndarray, rng: np.random.Generator
+    ) -> Posterior:
+        tables, scales = posterior.tables, posterior.scales
+        centre = self._own_draws("lambda", tables["lambda"], rng).values.mean(axis=0, dtype=float)[:, 0]
+        period = tables["period_effect"].loc + tables["category_period"].loc
+        spreads = (float(np.max(scales.get("category_residual", 1e-3))), float(scales["category_period"].max()))
+        information, slopes = corrections.nesting_information(records, period, offered, centre, spreads)
+        draws = corrections.nesting_draws(centre, information, self.priors["lambda"], self.count, rng)
+        # The bound on lambda can put the mean of its draws off the guide's, and the period effects follow it.
+        moved = tables["category_period"].loc - slopes * (draws.mean(axis=0) - centre)
+        changed = {
+            "lambda": Draws(draws[..., None].astype(np.float32)),
+            "category_period": Marginals(moved.astype(np.float32), tables["category_period"].scale),
+        }
+        return dataclasses.replace(posterior, tables=tables | changed, period_slopes=slopes.astype(np.float32))
+
+
+class _Run:
+    """One stage's blocks and starting values. Making it starts the compilation."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        stage: Stage,
+        members: np.ndarray,
+        records: Sequence[Any],
+        arrays: Any,
+        residual_shape: tuple[int, ...],
+        frozen: Shared | None,
+        rng: np.random.Generator,
+    ) -> None:
+        self._problem, self._stage, self._members, self._rng, self._is_frozen = (
+            problem,
+            stage,
+            members,
+            rng,
+            frozen is not None,
+        )
+        known = {
+            "one": np.ones((len(problem.inputs.user_rows), 1), np.float32),
+            "demographics": problem.inputs.demographics,
+        }
+        if problem.affinity is not None:
+            known["user_affinity"] = problem.affinity.users[problem.inputs.user_rows]
+        self._blocks = [
+            Block({name: values[users] for name, values in known.items()}, own)
+            for users, own in zip(members, records, strict=True)
+        ]
+        self._shared = stage.first_shared() if frozen is None else frozen
+        self._rows = [stage.first_rows() for _ in members]
+        self._settled = Residuals.first(residual_shape) if stage.residual.width else None
+        common = Common(jax.tree.map(np.float32, problem.priors), np.float32(1 / len(members)), arrays)
+        self._optimiser = Optimiser(stage, self._shared, self._rows[0], self._settled, self._blocks[0], common)
+
+    def start(self, values: dict[str, np.ndarray]) -> None:
+        for axis, group in self._stage.groups.items():
+            for name, columns in group.columns.items():
+                if name in values and axis == "user":
+                    for guide, users in zip(self._rows, self._members, strict=True):
+                        guide.loc[:, columns] = values[name][users]
+                elif name in values:
+                    self._shared.guides[axis].loc[:, columns] = values[name]
+
+    def solve(self, description: str) -> Solution:
+        settings, purchases = self._problem.settings, len(self._problem.inputs.panel.purchase_item)
+        schedule = Schedule(_TOLERANCE * purchases, settings.max_steps or _MAX_EPOCHS, learn_shared=not self._is_frozen)
+        settled = [self._settled] * len(self._blocks)
+        return self._optimiser.run(
+            self._rows, settled, self._blocks, schedule, self._rng, description, settings.progress
+        )
+
+    def tables(self, solution: Solution) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The guides on the scale of the tables' values, and the learned prior scales."""
+        users = Normal(*(by_user([guide[part] for guide in solution.rows], self._members) for part in (0, 1)))
+        scales = {
+            name: np.exp(solution.shared.log_scales[place])[None, None] for name, place in self._stage.places.items()
+        }
+        tables = {}
+        for axis, group in self._stage.groups.items():
+            guide = solution.shared.guides.get(axis, users)
+            for table, columns in zip(group.tables, group.columns.values(), strict=True):
+                unit = scales[table.name][0] if table.scales else np.float32(table.unit)
+                tables[table.name] = Marginals(unit * guide.loc[:, columns], unit * np.exp(guide.log_scale[:, columns]))
+        return tables, scales
+
+
+def _item_residuals(
+    settled: list[Residuals], pairs: list[np.ndarray], members: np.ndarray, shelves: Shelves
+) -> ResidualGuides:
+    slots, shelf = zip(*(np.divmod(own.astype(np.int64), len(shelves.items)) for own in pairs), strict=True)
+    keys = np.concatenate(shelf) * 2**32 + np.concatenate(
+        [users[slot] for users, slot in zip(members, slots, strict=True)]
+    )
+    rows = np.argsort(keys).astype(np.int32)
+    parts = [
+        np.concatenate([block[part][: len(own)] for block, own in zip(settled, pairs, strict=True)]) for part in (0, 1)
+    ]
+    settled.clear()
+    return ResidualGuides(*parts, shelves, keys[rows], rows)
+
+
+def _plain(shared: Shared) -> dict[str, Any]:
+    return {"guides": {axis: tuple(guide) for axis, guide in shared.guides.items()}, "log_scales": shared.log_scales}
+
+
+def _constrained(raw: np.ndarray, prior: dist.Distribution) -> np.ndarray:
+    return np.asarray(raw if prior.support is dist.constraints.real else biject_to(prior.support)(raw), np.float32)
