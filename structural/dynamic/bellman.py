@@ -1,0 +1,105 @@
+"""The Bellman equation with logit shocks: `V(s) = log sum_a exp(u(s, a) + discount * E[V(s') | s, a])`.
+
+Shocks are Gumbel with mean zero and scale one, so `V` carries no Euler constant.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from structural.dynamic.chain import Cells, Chain, States, System
+
+MAX_NEWTON_STEPS = 200
+
+
+class Agent(NamedTuple):
+    """One type's problem. With a finite horizon, `utility` has a leading axis of periods."""
+
+    utility: Array
+    moves: Array
+    discount: Float[Array, ""]
+    terminal: States | None = None
+
+
+class Behaviour(NamedTuple):
+    """By period, of which an infinite horizon has one. `log_policy` is zero where an action is unavailable.
+
+    With an infinite horizon `values` are relative: `V = values + discount * values[0] / (1 - discount)`.
+    """
+
+    values: Float[Array, "period state"]
+    policy: Float[Array, "period action state"]
+    log_policy: Float[Array, "period action state"]
+
+
+def respond(chain: Chain, agent: Agent, utility: Cells, future: States) -> tuple[States, Cells, Cells]:
+    """Today's log-sum, choice probabilities and their logarithms, given tomorrow's values."""
+    worth = utility + agent.discount * chain.expect(agent.moves, future)
+    best = lax.stop_gradient(lax.select(chain.available, worth, jnp.full_like(worth, -jnp.inf)).max(axis=0))
+    gaps = lax.select(chain.available, worth - best, jnp.zeros_like(worth))
+    weights = jnp.exp(gaps) * chain.available
+    total = weights.sum(axis=0)
+    return best + jnp.log(total), weights / total, (gaps - jnp.log(total)) * chain.available
+
+
+def solve(chain: Chain, agent: Agent, start: States) -> Behaviour:
+    """Optimal behaviour, or NaN if it was not found. `start` guesses the relative values, and only saves time."""
+    if agent.terminal is not None:
+        return _backwards(chain, agent, None)
+    values, system = _newton(chain, lax.stop_gradient(agent), lax.stop_gradient(start))
+
+    def excess(values: States) -> States:
+        return values + agent.discount * values[0] - respond(chain, agent, agent.utility, values)[0]
+
+    def solve_tangent(times: Any, right: States) -> States:
+        return lax.custom_linear_solve(times, right, lambda _, b: system.invert(b), lambda _, b: system.invert(b, True))
+
+    # The last Newton step factored the Jacobian at the root, and derivatives of every order reuse it.
+    return _stationary(chain, agent, lax.custom_root(excess, values, lambda _, root: root, solve_tangent))
+
+
+def improve(chain: Chain, agent: Agent, log_policy: Float[Array, "period action state"]) -> Behaviour:
+    """The best response today of an agent who will follow `log_policy` from tomorrow on (Hotz and Miller 1993)."""
+    if agent.terminal is not None:
+        return _backwards(chain, agent, log_policy)
+    policy = jnp.exp(log_policy[0]) * chain.available
+    flow = (policy * (agent.utility - log_policy[0])).sum(axis=0)
+    return _stationary(chain, agent, System.of(chain, agent.moves, policy, agent.discount).solve(flow))
+
+
+def _stationary(chain: Chain, agent: Agent, values: States) -> Behaviour:
+    _, policy, log_policy = respond(chain, agent, agent.utility, values)
+    return Behaviour(values[None], policy[None], log_policy[None])
+
+
+def _newton(chain: Chain, agent: Agent, start: States) -> tuple[States, System]:
+    """The equation is convex, so these steps are policy iteration and converge from any start."""
+    precision = 2000 * jnp.finfo(start.dtype).eps
+
+    def step(carry: tuple[States, Any, Array, Any]) -> tuple[States, Any, Array, Any]:
+        values, _, _, count = carry
+        log_sum, policy, _ = respond(chain, agent, agent.utility, values)
+        shortfall = log_sum - agent.discount * values[0] - values
+        system = System.of(chain, agent.moves, policy, agent.discount)
+        error = (jnp.abs(shortfall) / (1 + jnp.abs(values).max())).max()
+        # A maximum can skip a NaN on some backends, and a sum cannot.
+        error = error + 0 * shortfall.sum()
+        return values + system.invert(shortfall, tolerance=1e-4), (policy, system.factors), error, count + 1
+
+    first = (start, (jnp.zeros_like(agent.utility), chain.blank_factors()), jnp.asarray(jnp.inf, start.dtype), 0)
+    values, (policy, factors), error, _ = lax.while_loop(
+        lambda carry: (carry[2] > precision) & (carry[3] < MAX_NEWTON_STEPS), step, first
+    )
+    return jnp.where(error <= precision, values, jnp.nan), System(chain, agent.moves, policy, agent.discount, factors)
+
+
+def _backwards(chain: Chain, agent: Agent, followed: Array | None) -> Behaviour:
+    def step(future: States, now: tuple[Cells, Any]) -> tuple[States, Behaviour]:
+        values, policy, log_policy = respond(chain, agent, now[0], future)
+        if now[1] is not None:
+            values += (jnp.exp(now[1]) * chain.available * (log_policy - now[1])).sum(axis=0)
+        return values, Behaviour(values, policy, log_policy)
+
+    return lax.scan(step, agent.terminal, (agent.utility, followed), reverse=True)[1]

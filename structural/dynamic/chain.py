@@ -1,0 +1,196 @@
+"""A controlled Markov chain in JAX: expectations, and the linear system that every solver here comes down to.
+
+With `P` the chain under a policy, that system is `B = I - discount * P + discount * 1 e0'`. It gives values relative
+to the first state. Unlike `I - discount * P`, it stays well conditioned as the discount factor nears one.
+"""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.scipy.linalg import lu_factor, lu_solve
+from jaxtyping import Array, Bool, Float, Int
+
+from structural.dynamic.laws import Rows, entries_of
+from structural.numerics.envelope import Envelope, Length, cheapest_ordering, get, sum_by
+from structural.numerics.memory import require_memory
+from structural.numerics.sweeps import Sweeps, iterate
+
+States = Float[Array, " state"]
+Cells = Float[Array, "action state"]
+
+# Costs in multiplications of the sparse factorisation: of an iterative solve per link, and of LAPACK's per entry.
+_ITERATIVE_COST, _DENSE_COST = 400, 0.04
+_MAX_ENVELOPE = 50_000_000
+
+
+class Links(NamedTuple):
+    """The entries of `discount * P`: each is a cell's discounted probability times a row's entry.
+
+    A row that many cells share, as after a replacement, becomes a node of its own, so that it fills in one column
+    of the factors and not many. Links into and out of such nodes point one past the end, at a 1.
+    """
+
+    cells: Int[Array, " link"]
+    entries: Int[Array, " link"]
+    nodes: Length
+    solver: Envelope | Sweeps
+
+
+class Chain(NamedTuple):
+    """The arrays of `Rows`. Without `links`, the moves are held and solved as a dense matrix."""
+
+    available: Bool[Array, "action state"]
+    row_of: Int[Array, "action state"]
+    owners: Int[Array, " entry"]
+    targets: Int[Array, " entry"]
+    weights: Array
+    outcomes: Int[Array, "law entry"]
+    rows: Length
+    links: Links | None
+
+    @classmethod
+    def of(cls, rows: Rows, available: np.ndarray) -> "Chain":
+        size, count = available.shape[1], Length(rows.starts.size - 1)
+        arrays = [rows.owners, rows.targets, rows.weights, rows.outcomes]
+        if (links := _links(rows, available)) is None:
+            floats = 4.0 * (count + available.size) * size
+            require_memory(floats, f"Dense transitions among {size:,} states", "Use a coarser grid.")
+            if not rows.outcomes.size:
+                matrix = np.bincount(rows.owners * np.int64(size) + rows.targets, rows.weights, count * size)
+                arrays = [rows.owners[:0], rows.targets[:0], matrix.reshape(count, size), rows.outcomes[:, :0]]
+        return cls._make([available, rows.row_of, *arrays, count, links])
+
+    @property
+    def size(self) -> int:
+        return self.available.shape[1]
+
+    def moves(self, estimated: Float[Array, " outcome"]) -> Array:
+        """The probability of each entry, or the dense matrix by row and state."""
+        moves = self.weights
+        for outcomes in self.outcomes:
+            moves = moves * get(estimated, outcomes)
+        if self.links is None and moves.ndim == 1:
+            return jnp.zeros((int(self.rows), self.size), moves.dtype).at[self.owners, self.targets].add(moves)
+        return moves
+
+    def expect(self, moves: Array, values: States) -> Cells:
+        """The mean of next period's `values` after each action in each state."""
+        if self.links is None:
+            return get(moves @ values, self.row_of)
+        return get(sum_by(self.owners, moves * get(values, self.targets), int(self.rows)), self.row_of)
+
+    def advance(self, moves: Array, mass: Cells) -> States:
+        """Where the `mass` that takes each action in each state is next period."""
+        by_row = sum_by(self.row_of, mass, int(self.rows))
+        if self.links is None:
+            return by_row @ moves
+        return sum_by(self.targets, moves * get(by_row, self.owners), self.size)
+
+    def blank_factors(self) -> Any:
+        """Zeros in the shape of a `System`'s factors, to start a loop with."""
+        if self.links is None:
+            return jnp.zeros((self.size, self.size)), jnp.zeros(self.size, np.int32)
+        if isinstance(solver := self.links.solver, Envelope):
+            return jnp.zeros(int(solver.length))
+        return jnp.zeros(int(solver.size)), jnp.zeros(solver.entries.size)
+
+
+class System(NamedTuple):
+    """`B` for one policy. Derivatives pass through `times`, and never through the factors."""
+
+    chain: Chain
+    moves: Array
+    policy: Cells
+    discount: Float[Array, ""]
+    factors: Any
+
+    @classmethod
+    def of(cls, chain: Chain, moves: Array, policy: Cells, discount: Any) -> "System":
+        fixed, weights = lax.stop_gradient((moves, discount * policy))
+        if (links := chain.links) is None:
+            factors = lu_factor(jnp.eye(chain.size) - (weights[..., None] * get(fixed, chain.row_of)).sum(axis=0))
+        else:
+            entries = get(jnp.append(weights, 1.0), links.cells) * get(jnp.append(fixed, 1.0), links.entries)
+            factors = links.solver.factor(entries)
+        return cls(chain, moves, policy, discount, factors)
+
+    def times(self, x: States, transposed: bool = False) -> States:
+        if transposed:
+            return x - self.discount * self.chain.advance(self.moves, self.policy * x).at[0].add(-x.sum())
+        return x - self.discount * ((self.policy * self.chain.expect(self.moves, x)).sum(axis=0) - x[0])
+
+    def solve(self, right: States, transposed: bool = False) -> States:
+        return lax.custom_linear_solve(
+            lambda x: self.times(x, transposed),
+            right,
+            lambda _, right: self.invert(right, transposed),
+            lambda _, right: self.invert(right, not transposed),
+        )
+
+    def invert(self, right: States, transposed: bool = False, tolerance: float = 1e-11) -> States:
+        """`solve` with no derivatives. Only an iterative solver needs the `tolerance`."""
+        if self.chain.links is not None and isinstance(self.chain.links.solver, Sweeps):
+            return iterate(lambda x: self.times(x, transposed), lambda x: self._apply(x, transposed), right, tolerance)
+        # The factors are those of I - discount * P, whose eigenvector of ones makes the correction this short.
+        if transposed:
+            return self._apply(right - (np.arange(right.size) == 0) * self.discount * right.sum(), True)
+        solution = self._apply(right, False)
+        return solution - self.discount * solution[0]
+
+    def _apply(self, right: States, transposed: bool) -> States:
+        if (links := self.chain.links) is None:
+            return lu_solve(self.factors, right, trans=int(transposed))
+        padded = lax.pad(right, np.zeros((), right.dtype), [(0, links.nodes - right.size, 0)])
+        return links.solver.solve(self.factors, padded, transposed=transposed)[: right.size]
+
+
+def long_run(chain: Chain, moves: Array, policy: Cells, mass: States) -> States:
+    """The share of time spent in each state, in the long run, starting from `mass`. NaN if it does not settle.
+
+    This is discounted occupancy with a discount factor of almost one, so cycles and closed classes need no care.
+    """
+    discount = 1 - float(jnp.finfo(policy.dtype).eps) ** 0.5
+    system = System.of(chain, moves, policy, discount)
+
+    def settle(mass: States, _: None) -> tuple[States, Array]:
+        change = system.solve(discount * (chain.advance(moves, policy * mass) - mass), transposed=True)
+        return (mass + change) / (mass + change).sum(), jnp.abs(change).sum()
+
+    mass, changes = lax.scan(settle, mass, length=3)
+    return jnp.where(changes[-1] < 1e-5, jnp.maximum(mass, 0.0), jnp.nan)
+
+
+def _links(rows: Rows, available: np.ndarray) -> Links | None:
+    """The sparse system and its cheapest solver, or None if a dense solve is cheaper still."""
+    size, lengths = available.shape[1], np.diff(rows.starts)
+    dense_cost = _DENSE_COST * size**3 / 3 + available.size * size
+    cells = np.flatnonzero(available)
+    states, used = cells % size, rows.row_of.flat[cells]
+    users = np.bincount(used, minlength=lengths.size)
+    shared = (users - 1) * (lengths - 1) >= 8
+    if 4 * np.where(shared, users + lengths, users * lengths).sum() > dense_cost:
+        return None
+    node_of, by_node = size + np.cumsum(shared) - 1, shared[used]
+    owners, entries = entries_of(rows.starts, used[~by_node])
+    hubs, hub_entries = entries_of(rows.starts, np.flatnonzero(shared))
+    origins, ends, link_cells, link_entries = (
+        np.concatenate(parts).astype(np.int32)
+        for parts in (
+            (states[~by_node][owners], states[by_node], size + hubs),
+            (rows.targets[entries], node_of[used[by_node]], rows.targets[hub_entries]),
+            (cells[~by_node][owners], cells[by_node], np.full(hubs.size, available.size)),
+            (entries, np.full(by_node.sum(), rows.targets.size), hub_entries),
+        )
+    )
+    last_user = np.zeros(lengths.size, int)
+    np.maximum.at(last_user, used, states)
+    natural = np.argsort(np.append(np.arange(size), last_user[shared]), kind="stable")
+    ordering = cheapest_ordering(origins, ends, natural)
+    direct_cost = ordering.operations if ordering.entries <= _MAX_ENVELOPE else np.inf
+    if dense_cost < min(direct_cost, _ITERATIVE_COST * origins.size):
+        return None
+    is_direct = direct_cost <= _ITERATIVE_COST * origins.size
+    solver = Envelope.of(ordering, origins, ends) if is_direct else Sweeps.of(natural, origins, ends)
+    return Links._make([link_cells, link_entries, Length(natural.size), solver])

@@ -1,0 +1,220 @@
+"""Hand a dynamic model to the inference engine: nested fixed point, pseudo-likelihood, or posterior."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from scipy.special import logit
+
+from structural.dynamic.first_stage import FirstStage
+from structural.dynamic.objective import Criterion, Objective, constrain
+from structural.dynamic.parameters import Priors, Values, flatten, sample_parameters
+from structural.dynamic.program import ModelData, dynamic_model
+from structural.dynamic.specification import Tally
+from structural.dynamic.starts import first_point
+from structural.errors import ConvergenceError, DataError, listing, require_count, require_one_of
+from structural.inference.asymptotics import asymptotic_draws
+from structural.inference.chains import require_room_for_draws
+from structural.inference.covariance import covariance_of, first_stage_covariance, inverse_information
+from structural.inference.estimates import Estimates
+from structural.inference.fits import posterior_findings
+from structural.inference.mle import Optimum, maximize_likelihood
+from structural.inference.nuts import sample_nuts
+from structural.inference.program import Program
+from structural.inference.settings import METHODS, Settings
+from structural.inference.starts import Gaussian
+from structural.inference.svi import fit_svi
+from structural.numerics.compilation import compiled
+from structural.numerics.linear import inverse_root
+from structural.numerics.maximize import maximize
+from structural.numerics.precision import to_numpy
+from structural.numerics.threads import progress_bar
+from structural.results.result import Finding
+from structural.storable import storable
+
+_ENOUGH_UNITS = 30
+_MAX_POLICY_STEPS = 200
+# How far one more policy step may move the estimates, in standard errors.
+_SETTLED = {"ccp": 0.25, "npl": 1e-7}
+
+
+@storable
+@dataclass(frozen=True)
+class DynamicSettings(Settings):
+    """The options of `Settings`, and these.
+
+    Attributes:
+        likelihood: For `"mle"`: `"two-step"` estimates the transitions first, and `"full"` with the rest.
+        steps: For `"ccp"`: the number of policy steps; 1 is Hotz and Miller's estimator. Left out, further steps are
+            taken while they move the estimates by over a quarter of a standard error.
+    """
+
+    likelihood: str | None = None
+    steps: int | None = None
+    methods: ClassVar[tuple[str, ...]] = (*METHODS, "ccp", "npl")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.likelihood is not None:
+            require_one_of("likelihood", self.likelihood, ("two-step", "full"))
+        if self.steps is not None:
+            require_count("steps", self.steps, 1)
+        for option, method in (("likelihood", "mle"), ("steps", "ccp")):
+            if getattr(self, option) is not None and self.method != method:
+                raise DataError(f"{option}= applies to method={method!r}, not to method={self.method!r}.")
+
+
+@dataclass(frozen=True)
+class Estimation:
+    """`estimates` include the transition probabilities. `model_based` draws have the Hessian's spread."""
+
+    estimates: Estimates
+    findings: list[Finding]
+    log_likelihood: float | None = None
+    statistics: dict[str, np.ndarray] = field(default_factory=dict)
+    model_based: np.ndarray | None = None
+
+
+def by_likelihood(data: ModelData, tally: Tally, settings: DynamicSettings, start: Mapping[str, Any]) -> Estimation:
+    specification, prior = tally.specification, Program.of(sample_parameters, data.priors)
+    require_room_for_draws(settings, prior.size)
+    fractions, count = logit(specification.evidence.fractions), settings.chains * settings.kept
+    is_full = settings.likelihood == "full" and bool(fractions.size)
+    criterion = Criterion(prior, prior.size - fractions.size * (not is_full), settings.method != "mle", is_full)
+    stage = FirstStage.of(tally) if criterion.pseudo else None
+    state = data.start if stage is None else np.stack([stage.as_policy(stage.log_policy)] * len(data.start))
+    objective = Objective(criterion, data, tally, fractions[:0] if is_full else fractions, state)
+    values_at = _constrainer(prior, data.priors, 1 + prior.size + count)
+
+    point, findings = first_point(objective, start, settings, fractions)
+    if stage is not None:
+        point, steps, found = _take_policy_steps(objective, point, settings)
+        findings += [
+            Finding(f"The first stage is a logit on polynomials of degree {stage.degree} in the state."),
+            found,
+        ]
+    optimum = _maximum(objective, point, settings)
+    if stage is not None and steps == 1 and specification.layout.types == 1:
+        latest = objective.latest
+        optimum = dataclasses.replace(
+            optimum, products=objective.products(latest.scores + stage.influence(latest.by_policy))
+        )
+    covariance, inverse, notes = _covariances(objective, optimum, settings)
+    point = np.append(optimum.maximum.point, objective.held)
+    reference = values_at(point[None]) if specification.layout.types > 1 else {}
+
+    def report(positions: np.ndarray) -> np.ndarray:
+        values = specification.layout.sorted_types(values_at(positions), reference, may_switch=False)
+        return flatten(values, specification.variables)
+
+    rng = np.random.default_rng(settings.seed)
+    draws = asymptotic_draws(point, covariance, count, rng).reshape(settings.chains, settings.kept, -1)
+    estimates = Estimates.from_optimum(specification.variables, report, point, covariance, draws)
+    model_based = report(asymptotic_draws(point, inverse, count, rng))
+    return Estimation(estimates, [*optimum.findings, *findings, *notes], optimum.maximum.value, {}, model_based)
+
+
+def by_posterior(data: ModelData, tally: Tally, settings: Settings, start: Mapping[str, Any]) -> Estimation:
+    specification, prior = tally.specification, Program.of(sample_parameters, data.priors)
+    require_room_for_draws(settings, prior.size)
+    criterion = Criterion(prior, prior.size, with_moves=True, with_prior=True)
+    objective = Objective(criterion, data, tally, np.zeros(0), data.start)
+    values_at = _constrainer(prior, data.priors, settings.chains * settings.kept)
+    point, findings = first_point(objective, start, settings, logit(specification.evidence.fractions))
+    with progress_bar("Finding the mode", None, settings.progress) as bar:
+        mode = maximize(objective.curvature, point, max_iterations=200, on_iteration=bar.update)
+    root = inverse_root(mode.information)
+    program, data = Program(dynamic_model, prior.sites), data._replace(start=jax.device_put(objective.state))
+    if settings.method == "svi":
+        posterior = fit_svi(program, data, settings, mode.point, np.linalg.norm(root, axis=1))
+    else:
+        posterior = sample_nuts(program, data, settings, Gaussian(mode.point, root))
+    values = values_at(posterior.positions.reshape(-1, prior.size))
+    values = specification.layout.sorted_types(values, values_at(mode.point[None]), may_switch=True)
+    draws = flatten(values, specification.variables).reshape(settings.chains, settings.kept, -1)
+    estimates = Estimates.from_draws(specification.variables, draws)
+    return Estimation(
+        estimates, posterior_findings(posterior, estimates, settings) + findings, None, posterior.statistics
+    )
+
+
+def _constrainer(prior: Program, priors: Priors, rows: int) -> Callable[[np.ndarray], Values]:
+    """A function from up to `rows` unconstrained vectors to their values. It compiles while the search runs."""
+    program = compiled(_constrain_rows, prior, np.zeros((rows, prior.size)), priors)
+
+    def values_at(positions: np.ndarray) -> Values:
+        values = to_numpy(program(np.resize(positions, (rows, prior.size)), priors))
+        return {name: value[: len(positions)] for name, value in values.items()}
+
+    return values_at
+
+
+def _constrain_rows(prior: Program, positions: Any, priors: Priors) -> Values:
+    return jax.vmap(lambda vector: constrain(prior, vector, priors))(positions)
+
+
+def _maximum(objective: Objective, start: np.ndarray, settings: Settings) -> Optimum:
+    """The checked maximum, with its derivatives taken at the point itself and not one step short of it."""
+    names = objective.criterion.prior.names[: start.size]
+    optimum = maximize_likelihood(objective, start, names, settings)
+    value, _, information = objective.curvature(optimum.maximum.point)
+    maximum = dataclasses.replace(optimum.maximum, value=value, information=information)
+    return dataclasses.replace(optimum, maximum=maximum, products=objective.latest_products())
+
+
+def _take_policy_steps(
+    objective: Objective, point: np.ndarray, settings: DynamicSettings
+) -> tuple[np.ndarray, int, Finding]:
+    """Maximise, replace the policy by the best response to it, and repeat (Aguirregabiria and Mira 2002)."""
+    best = maximize(objective.curvature, point)
+    with progress_bar("Policy steps", settings.steps, settings.progress) as bar:
+        for steps in range(1, (settings.steps or _MAX_POLICY_STEPS) + 1):
+            followed, objective.state = objective.state, objective.evaluate(best.point).state
+            after = maximize(objective.curvature, best.point)
+            shift = after.point - best.point
+            moved = float(np.sqrt(abs(shift @ after.information @ shift)))
+            bar.update()
+            if steps == settings.steps or (settings.steps is None and moved < _SETTLED[settings.method]):
+                objective.state = followed
+                message = f"After {steps} policy step{'s' * (steps > 1)}, another would move the estimates by "
+                advice = " Leave steps= out, or use method='npl'." * (moved > 2 * _SETTLED["ccp"])
+                return best.point, steps, Finding(f"{message}{moved:.2f} standard errors.{advice}", bool(advice))
+            best = after
+    _maximum(objective, best.point, settings)
+    raise ConvergenceError(f"The policy steps have not settled after {steps} rounds. Use method='mle'.")
+
+
+def _covariances(
+    objective: Objective, optimum: Optimum, settings: Settings
+) -> tuple[np.ndarray, np.ndarray, list[Finding]]:
+    """The covariance of all coordinates, the model-based one, and how they were found.
+
+    Choices and moves have uncorrelated scores, so the two stages are independent given the model.
+    """
+    free, evidence = optimum.maximum.point.size, objective.tally.specification.evidence
+    # Given the model, a unit's scores are uncorrelated over time, so a few long histories need no clustering.
+    kind = settings.covariance or ("hessian" if objective.units < max(_ENOUGH_UNITS, 2 * free) else None)
+    own, findings = covariance_of(optimum, kind)
+    inverse = inverse_information(optimum.maximum.information, np.zeros(free, bool))
+    if not objective.held.size:
+        return own, inverse, findings
+    own, inverse = (np.pad(block, (0, objective.held.size)) for block in (own, inverse))
+    information = np.pad(-objective.latest.hessian, ((0, objective.held.size), (0, 0)))
+    added = first_stage_covariance(information, np.arange(len(own)) >= free, evidence.covariance())
+    if settings.covariance not in ("hessian", "opg"):
+        return (
+            own + added,
+            inverse + added,
+            [*findings, Finding("They include the error of the estimated transitions.")],
+        )
+    rise = np.sqrt(1 + np.diag(added)[:free] / np.diag(own)[:free]) - 1
+    worst = listing([objective.criterion.prior.names[rise.argmax()]])
+    message = (
+        f"They take the transitions as known; allowing for their error would raise that of {worst} by "
+        f"{rise.max():.1%}. Leave covariance= out to include it."
+    )
+    own[free:, free:] = added[free:, free:]
+    return own, inverse + added, [*findings, Finding(message, problem=bool(rise.max() > 0.05))]

@@ -1,0 +1,170 @@
+"""The result of a counterfactual in a dynamic model."""
+
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from structural.dynamic.curves import Curves
+from structural.dynamic.parameters import DISCOUNT, SHARES, Values
+from structural.dynamic.scenarios import ParameterChange, TransitionChange
+from structural.dynamic.specification import Specification
+from structural.errors import ConvergenceError, listing
+from structural.results.intervals import quantiles
+from structural.results.outcome import ALL, WORLDS, Outcome, Quantity
+from structural.results.result import Finding
+from structural.storable import storable
+
+_EQUIVALENT = "Other utility functions fit the same choices equally well and give other answers"
+
+
+@storable
+@dataclass(frozen=True, eq=False, repr=False)
+class DynamicOutcome(Outcome):
+    """The baseline and the counterfactual, paired draw by draw.
+
+    `share` and `mean_state` are long-run averages, or averages over what is left of a finite horizon.
+    `consumer_surplus`, `subsidy_cost` and `welfare` are per unit and period: flows with the same present value.
+
+    Attributes:
+        normalisation: Why the changes depend on how utility is normalised; None if they do not.
+    """
+
+    paths: np.ndarray
+    first_period: int
+    normalisation: str | None
+
+    def path(self) -> Curves:
+        """Each action's share and each state variable's mean, period by period from the change: medians over draws."""
+        actions, variables = (self.quantities[q].items if q in self.quantities else () for q in ("share", "mean_state"))
+        columns = [f"share of {action}" for action in actions] + [f"mean {name}" for name in variables]
+        periods = self.first_period + np.arange(self.paths.shape[2])
+        index = pd.MultiIndex.from_product([WORLDS[:2], periods], names=["world", "period"])
+        draws = self.paths[self.solved[:, 0]].reshape(-1, len(index), len(columns))
+        table = pd.DataFrame(quantiles(draws, 0.5), index, pd.Index(columns, name="quantity"))
+        return Curves.along("period", "path", table, lambda: draws.repeat(1 if len(draws) > 1 else 2, axis=0))
+
+    def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
+        return {"path": self.path().summary(level)}
+
+    def headline(self, level: float = 0.95) -> list[str]:
+        return super().headline(level) + [self.normalisation] * bool(self.normalisation)  # type: ignore[list-item]
+
+    def __repr__(self) -> str:
+        return super().__repr__() + f"\nNOTE: {self.normalisation}" * bool(self.normalisation)
+
+    def _repr_html_(self) -> str:
+        return super()._repr_html_() + (
+            f"<p><b>Note:</b> {escape(self.normalisation)}</p>" if self.normalisation else ""
+        )
+
+
+@dataclass(frozen=True)
+class Context:
+    """What was asked, for saying what the answer rests on. `ends` is set if units leave their states for good."""
+
+    specification: Specification
+    scenarios: tuple[Any, ...]
+    before: Values
+    after: Values
+    first: int
+    from_steady_state: bool
+    closed_classes: int
+    ends: bool
+    is_fixed_shift: bool
+
+
+def collect(
+    raw: dict[str, np.ndarray], context: Context, money: np.ndarray | None, fit_problems: tuple[Finding, ...]
+) -> DynamicOutcome:
+    """From arrays by draw, type and world."""
+    specification, shares = context.specification, context.before[SHARES]
+    solved = np.all([np.isfinite(part).reshape(len(shares), -1).all(axis=1) for part in raw.values()], axis=0)
+    if solved.mean() <= 0.5:
+        raise ConvergenceError(
+            f"The model has no finite solution in {(~solved).sum():,} of {solved.size:,} draws. Check that the changed "
+            "parameters leave utility finite, and that the chain settles within a million periods."
+        )
+
+    def average(name: str, scale: Any = 1.0) -> np.ndarray:
+        return np.einsum("dk,dk...->d...", np.where(solved[:, None], shares * scale, np.nan), raw[name])
+
+    def quantity(items: tuple[Any, ...], levels: np.ndarray) -> Quantity:
+        levels = levels.reshape(len(levels), 1, 2, len(items))
+        return Quantity(items, np.concatenate([levels, np.diff(levels, axis=2)], axis=2))
+
+    actions, variables = specification.grid.actions, tuple(specification.grid.numeric_columns)
+    lasting = average("lasting")
+    quantities = {"share": quantity(actions, lasting[..., : len(actions)])}
+    if variables:
+        quantities["mean_state"] = quantity(variables, lasting[..., len(actions) :])
+    same_patience = np.array_equal(context.before[DISCOUNT], context.after[DISCOUNT])
+    if same_patience:
+        surplus, subsidy = (average(name, 1.0 if money is None else money) for name in ("surplus", "subsidy"))
+        quantities["consumer_surplus"] = quantity(ALL, surplus)
+        if any(getattr(scenario, "subsidy", False) for scenario in context.scenarios):
+            quantities |= {"subsidy_cost": quantity(ALL, subsidy), "welfare": quantity(ALL, surplus - subsidy)}
+    normalisation = _normalisation(context, same_patience)
+    findings = [
+        Finding(normalisation or "The changes do not depend on how utility is normalised; the levels of surplus do.")
+    ]
+    findings += _findings(context, solved, same_patience)
+    description = "; ".join(map(str, context.scenarios))
+    assumptions = _assumptions(context, money is not None, "welfare" in quantities) + (normalisation,) * bool(
+        normalisation
+    )
+    first = specification.periods[context.first] if specification.periods else 0
+    common = (description, quantities, solved[:, None], len(shares) > 1, assumptions, tuple(findings), fit_problems)
+    return DynamicOutcome(*common, average("path"), first, normalisation)
+
+
+def _normalisation(context: Context, same_patience: bool) -> str | None:
+    """Choices identify utility only up to a function of the state (Magnac and Thesmar 2002).
+
+    Adding a known amount to utility has the same effect under all of them. In general nothing else does (Kalouptsidi,
+    Scott and Souza-Rodrigues 2021).
+    """
+    subject = "This answer can depend on how utility is normalised"
+    if not same_patience or any(isinstance(scenario, TransitionChange) for scenario in context.scenarios):
+        changed = "transitions" if same_patience else "discount factor"
+        return (
+            f"{subject}, since it changes the {changed}. {_EQUIVALENT}: check that yours is the true one in each state."
+        )
+    changes = [scenario for scenario in context.scenarios if isinstance(scenario, ParameterChange)]
+    if scaled := [name for change in changes for part in (change.to, change.relative) for name in part or ()]:
+        return (
+            f"{subject}, since the size of the change is taken from the estimated level of {listing(scaled)}. "
+            "Adding a known amount with by= does not."
+        )
+    if not context.is_fixed_shift:
+        return f"{subject}, since the change in utility depends on the estimates. {_EQUIVALENT}."
+    return None
+
+
+def _findings(context: Context, solved: np.ndarray, same_patience: bool) -> list[Finding]:
+    findings = [Finding(f"Both worlds were solved in every one of {solved.size:,} draws.")]
+    if not solved.all():
+        message = f"{(~solved).sum():,} of {solved.size:,} draws have no solution, and are left out of the summary."
+        findings = [Finding(message, problem=True)]
+    if context.ends:
+        findings.append(
+            Finding("Units leave most of their states for good, so path() says more than the long run does.")
+        )
+    if context.closed_classes > 1 and context.specification.periods is None:
+        message = f"The states fall into {context.closed_classes:,} closed sets, so the long run depends on the start."
+        findings.append(Finding(message))
+    if not same_patience:
+        findings.append(Finding("Surplus is left out: it cannot be compared between two discount factors."))
+    return findings
+
+
+def _assumptions(context: Context, in_money: bool, has_welfare: bool) -> tuple[Any, ...]:
+    start = "in the old steady state" if context.from_steady_state else "where the population was observed or started"
+    units = "money" if in_money else "units of utility, in which a shock has a scale of one"
+    return (
+        f"The change is a surprise, and is expected to last. It finds units {start}.",
+        f"Surplus and costs are per unit and period, as flows with the same present value, in {units}.",
+        *["Welfare is surplus less the subsidy's cost. It counts no benefit to anyone else."] * has_welfare,
+    )
