@@ -1,0 +1,1 @@
+"""Position auctions, as in search advertising."""

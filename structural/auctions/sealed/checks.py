@@ -1,0 +1,142 @@
+"""Whether the bids could have come from an equilibrium with independent private values."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.stats import chi2
+
+from structural.auctions.sealed.entry import Entry
+from structural.auctions.sealed.histograms import Histogram
+from structural.auctions.sealed.sample import Sample
+from structural.results.result import Finding
+
+# Hundreds of comparisons are made, and a false alarm on sound data should be rare.
+_Z_LIMIT = 4.75
+_MIN_CORRELATION = 0.05
+
+
+@dataclass(frozen=True)
+class Dependence:
+    """How bids' ranks go together within auctions. `inflation` is the factor that this puts on variances."""
+
+    correlation: float
+    inflation: float
+    findings: tuple[Finding, ...]
+
+
+def dependence(sample: Sample, cells: list[Histogram], auction: np.ndarray) -> Dependence:
+    owner = auction[np.concatenate([cell.rows for cell in cells])]
+    score = np.sqrt(12) * np.concatenate([(np.arange(cell.rows.size) + 0.5) / cell.rows.size - 0.5 for cell in cells])
+    sizes = np.bincount(owner)
+    pairs = max(sizes @ (sizes - 1.0), 1.0)
+    correlation = float((np.sum(np.bincount(owner, score) ** 2) - score @ score) / pairs)
+    findings = _spread_findings(sample, cells, owner, score)
+    if abs(correlation) < max(_MIN_CORRELATION, _Z_LIMIT * np.sqrt(2 / pairs)):
+        message = f"Bids in the same auction are not notably correlated (rank correlation {correlation:.2f})."
+        return Dependence(correlation, 1.0, (Finding(message), *findings))
+    message = (
+        f"Bids in the same auction are correlated (rank correlation {correlation:.2f}), which independent private "
+        "values rule out. Bidders probably know something about the item that the covariates omit, and then their "
+        "margins are overstated. Add covariates=, with amounts in logs."
+    )
+    inflation = 1 + max(correlation, 0.0) * pairs / owner.size
+    return Dependence(correlation, inflation, (Finding(message, problem=True), *findings))
+
+
+def _spread_findings(sample: Sample, cells: list[Histogram], owner: np.ndarray, score: np.ndarray) -> list[Finding]:
+    if sample.binding or not sample.coefficients.size:
+        return []
+    index = (sample.shift if sample.shift.any() else np.log(sample.scale))[owner]
+    parts = np.split(index, np.cumsum([cell.rows.size for cell in cells])[:-1])
+    index = np.concatenate([part - part.mean() for part in parts])
+    correlation = np.corrcoef(index, np.abs(score))[0, 1] if index.std() > 0 else 0.0
+    if abs(correlation) < max(_MIN_CORRELATION, _Z_LIMIT / np.sqrt(owner.size)):
+        return []
+    used, other = ("shift", "multiplicative") if sample.shift.any() else ("scale", "additive")
+    message = (
+        f"The covariates do more than {used} the bids: the spread that is left goes with their effect (correlation "
+        f"{correlation:.2f}). Try heterogeneity={other!r}, or fit small and large items apart."
+    )
+    return [Finding(message, problem=True)]
+
+
+def equilibrium_findings(
+    sample: Sample, cells: list[Histogram], resampled: list[np.ndarray], entries: list[Entry], rng: np.random.Generator
+) -> list[Finding]:
+    """Every bid is a best response for some value only if the expected payment is convex in the chance of winning."""
+    findings = []
+    if (atom := max(cell.largest_atom for cell in cells)) > 0.03:
+        message = (
+            f"The bids cannot come from any equilibrium: {atom:.0%} of those with one number of bidders are the same "
+            "amount, and a bidder would gain by bidding a little more. Look for a default entry, a cap or collusion."
+        )
+        findings.append(Finding(message, problem=True))
+    scores = [
+        _concavity(cell, _win_chances(sample, cells, resampled, entries, index, rng))
+        for index, cell in enumerate(cells)
+        if cell.bids.size >= 200
+    ]
+    if not scores:
+        return [*findings, Finding("There are too few bids to test whether they could come from an equilibrium.")]
+    worst, rank = max(scores)
+    if worst <= _Z_LIMIT:
+        return findings or [
+            Finding("The bids could come from an equilibrium: implied values do not fall as bids rise.")
+        ]
+    message = (
+        f"The bids cannot come from any equilibrium of this model: the values that they imply fall as bids rise, near "
+        f"the {rank if sample.sign > 0 else 1 - rank:.0%} quantile of bids (z = {worst:.1f}). Increasing values have "
+        "been imposed. Look for unlike items or bidders in one pool, an unrecorded reserve, or collusion."
+    )
+    return [*findings, Finding(message, problem=True)]
+
+
+def _win_chances(
+    sample: Sample,
+    cells: list[Histogram],
+    resampled: list[np.ndarray],
+    entries: list[Entry],
+    own: int,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """At a cell's edges, by bootstrap draw."""
+    market, group = sample.cells[own]
+    potential, entry = sample.markets[market].potential, entries[market]
+    if potential is None:
+        return sum(
+            size * share * resampled[own] ** (size - 1)
+            for size, share in zip(entry.sizes, entry.shares[0], strict=True)
+        )
+    chance, bids = np.ones_like(resampled[own]), cells[own].bids[cells[own].edges]
+    for other in np.flatnonzero(sample.cells[:, 0] == market):
+        rival, kind, ranks = cells[other], sample.cells[other, 1], resampled[other]
+        if other != own:
+            between = np.diff(np.searchsorted(rival.bids, bids), prepend=0, append=rival.bids.size)
+            ranks = np.cumsum(rng.dirichlet(between + 0.5, len(chance)), axis=1)[:, :-1]
+        excluded = entry.excluded[0, kind]
+        chance *= (excluded + (1 - excluded) * ranks) ** (potential[kind] - (kind == group))
+    return chance
+
+
+def _concavity(cell: Histogram, chance: np.ndarray) -> tuple[float, float]:
+    """The largest z-score of a bid that its neighbours on both sides beat, and that bid's rank."""
+    bids, worst = cell.bids[cell.edges], (-np.inf, 0.5)
+    for step in (2, 4, 8):
+        low, middle, high = slice(None, -2 * step), slice(step, -step), slice(2 * step, None)
+        with np.errstate(all="ignore"):
+            below, above = chance[:, low] / chance[:, middle], chance[:, middle] / chance[:, high]
+            # The value that is indifferent between the lower two bids, less that between the upper two, times a
+            # positive factor that clears the noisy denominators.
+            excess = (bids[middle] - bids[low]) * below * (1 - above) - (bids[high] - bids[middle]) * (1 - below)
+            scores = np.nan_to_num(excess.mean(axis=0) / excess.std(axis=0), nan=-np.inf, posinf=-np.inf)
+        if scores.size:
+            worst = max(worst, (float(scores.max()), float(cell.ranks[middle][scores.argmax()])))
+    return worst
+
+
+def misfit_finding(misfit: float, freedom: float) -> Finding:
+    words = f"chi-square {misfit:,.0f} on {freedom:,.0f} degrees of freedom"
+    if misfit < 2 * freedom or chi2.sf(misfit, max(freedom, 1.0)) > 1e-6:
+        return Finding(f"The fitted bid distribution matches the bids ({words}).")
+    message = f"The fitted bid distribution misses the bids ({words}). Compare the values with method='gpv'."
+    return Finding(message, problem=True)
