@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -158,16 +158,25 @@ class EffectFit(AveragedFit):
             seed: Of the halves and the bootstrap.
         """
         require_one_of("weighting", weighting, ranking.WEIGHTINGS)
-        rows, output, training = selection.chosen_rows(self.sample, subset), self._output(arm), self._training(seed)
+        rows, output = selection.chosen_rows(self.sample, subset), self._output(arm)
         if priority is None:
-            ranks, held_out = training.half_sample_estimates(self._regression)
-            ranks, rows = ranks[:, output], rows & held_out
+            half, held_out = self.holding_out(0.5, seed)
+            ranks, rows = half.out_of_bag[0][:, output], rows & held_out
         else:
             ranks = selection.priorities(self.sample, priority, self.out_of_bag[0][:, output])
         row_scores, findings = self._effect_scores(rows)
-        units = training.rows.in_table_order(training.rows.clusters)[rows]
+        units = self._grove.rows.in_table_order(self._grove.rows.clusters)[rows]
         arrays = row_scores[:, output], ranks[rows], self.sample.weights[rows], units
         return ranking.rank_effect(*arrays, weighting, seed, findings, self.assumptions)
+
+    def holding_out(self, share: float, seed: int = 0) -> tuple[Self, np.ndarray]:
+        """The fit grown again without the outcomes of a random share of the rows (or clusters), and those rows."""
+        training, held_out = self._training(seed).split(share)
+        training.model.require_rows(training.rows, self._regression.rule)
+        expected = training.expected(self.sample.outcome, "outcome")[:, 0]
+        draft = replace(self, sample=training.sample, expected_outcome=expected)
+        own = {name: value for name, value in vars(draft).items() if name.startswith("expected_")}
+        return training.averaged(type(self), draft._regression, False, **own), held_out
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """The average effects that the data can support: `ate`, `att`, `overlap` and so on."""
@@ -201,7 +210,7 @@ class EffectFit(AveragedFit):
         return found
 
     def _training(self, seed: int) -> Training:
-        return Training(self.model, self.sample, self._grove.rows, seed, progress=True)
+        return Training(self.model, self.sample, self._grove.rows, seed, self.progress, self.table_order)
 
     @property
     def _residuals(self) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from structural.errors import DataError, listing, warn
+from structural.errors import DataError
 from structural.forests import plots
 from structural.forests.grove import Grove, Query, Trees
 from structural.forests.neighbours import Neighbours
@@ -48,6 +48,7 @@ class ForestFit(Result):
         sample: The columns that it was fitted to.
         trees: The splits.
         seed: The seed of the fit.
+        progress: Whether later work that grows more forests shows a bar.
         table_order: The covariates in the order of the table that it was fitted to.
     """
 
@@ -57,6 +58,7 @@ class ForestFit(Result):
     trees: Trees
     seed: int
     table_order: tuple[str, ...]
+    progress: bool = True
     findings: tuple[Finding, ...] = ()
 
     @property
@@ -140,19 +142,7 @@ class ForestFit(Result):
         if new is None:
             return self._training_points()
         frame = as_frame(new)
-        features = self.sample.covariates.read(frame)
-        given = tuple(name for name in frame.columns if name in self.sample.covariates.names)
-        if given not in (self.table_order, self.sample.covariates.names):
-            moved = [name for name, expected in zip(given, self.table_order, strict=True) if name != expected]
-            raise DataError(
-                f"The covariates {listing(moved)} are not in the order of the fit, which can mean that their names "
-                "were mixed up. If the names are right, pass new[fit.covariates]."
-            )
-        if (never := np.isnan(features).any(axis=0) & self._always_observed).any():
-            warn(
-                f"{listing(np.array(self.covariates)[never])} had no missing values in the fit, but has some here. "
-                "At a split on it, such rows follow the majority."
-            )
+        features = self.sample.covariates.read_new(frame, self.table_order, self._always_observed)
         return Points(frame.index, features, Query.new(to_ranks(self._grove.rows.edges, features)))
 
     @cached_property

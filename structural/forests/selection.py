@@ -62,12 +62,7 @@ def priorities(sample: Sample, priority: Any, own_estimates: np.ndarray) -> np.n
 def _column(sample: Sample, given: Any, argument: str) -> pd.Series:
     if isinstance(given, str):
         place = position(given, sample.covariates.names, "covariate", f"{argument}=")
-        name, values = sample.covariates.names[place], sample.features[:, place]
-        if name in sample.covariates.levels:
-            values = pd.Categorical.from_codes(
-                np.nan_to_num(values, nan=-1).astype(int), sample.covariates.levels[name]
-            )
-        return pd.Series(values, sample.index, name=name)
+        return sample.covariates.decode(sample.features).iloc[:, place].set_axis(sample.index)
     if np.ndim(given) != 1:
         raise DataError(f"{argument}= takes a covariate's name, or a value for each training row.")
     _require_aligned(sample, given, argument)

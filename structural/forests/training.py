@@ -23,6 +23,7 @@ from structural.tables.sample import Sample, read_sample
 
 Fit = TypeVar("Fit", bound=ForestFit)
 _FEWEST_CLUSTERS, _FEW_CLUSTERS, _FEW_TREES = 6, 30, 100
+_SPLIT_TREES = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,7 @@ class Training:
     seed: int
     progress: bool
     table_order: tuple[str, ...] = ()
+    warns: bool = True
 
     @classmethod
     def of(
@@ -91,19 +93,14 @@ class Training:
         regression = LocalRegression.of_means(self.sample.weights, residuals**2)
         return self.out_of_bag(regression, "variance", min_leaf)[:, 0]
 
-    def half_sample_estimates(self, regression: LocalRegression) -> tuple[np.ndarray, np.ndarray]:
-        """Estimates for every row from a forest grown on a random half of the clusters, and the rows held out."""
+    def split(self, share: float) -> tuple["Training", np.ndarray]:
+        """A training that gives no weight to this random share of the clusters, with fewer trees; and those rows."""
         units = self.rows.in_table_order(self.rows.clusters)
-        held_out = np.random.default_rng(stream(self.seed, "halves")).permutation(units.max() + 1)[units] % 2 == 0
-        weights = np.where(held_out, 0.0, self.sample.weights)
-        rows = Rows.of(dataclasses.replace(self.sample, weights=weights))
-        model = dataclasses.replace(self.model, trees=self.helper.trees)
-        model.require_rows(rows, regression.rule)
-        halved = dataclasses.replace(regression, weights=weights)
-        averager = Averager.grow(model, rows, halved, stream(self.seed, "half"), self.label("Half sample"), bag_size=1)
-        estimate = averager.predict(Query.new(rows.in_table_order(rows.ranks)), intervals=False).estimate
-        require_determined(self.sample.index, estimate)
-        return estimate, held_out
+        places = np.random.default_rng(stream(self.seed, "held out")).permutation(units.max() + 1)
+        held_out = places[units] < share * len(places)
+        sample = dataclasses.replace(self.sample, weights=np.where(held_out, 0.0, self.sample.weights))
+        model = dataclasses.replace(self.model, trees=min(self.model.trees, _SPLIT_TREES))
+        return dataclasses.replace(self, model=model, sample=sample, rows=Rows.of(sample), warns=False), held_out
 
     def averaged(self, kind: type[Fit], regression: LocalRegression, tune: bool, *findings: Finding, **own: Any) -> Fit:
         """A fit that predicts from leaf averages. `own` are the fields that only its kind has."""
@@ -127,9 +124,10 @@ class Training:
         return self._finished(kind, self.model, grove, (), **own)
 
     def _finished(self, kind: type[Fit], model: Forest, grove: Grove, findings: tuple[Finding, ...], **own: Any) -> Fit:
-        shared = {"sample": self.sample, "seed": self.seed, "table_order": self.table_order}
+        shared = {"sample": self.sample, "seed": self.seed, "table_order": self.table_order, "progress": self.progress}
         fit = kind(model=model, trees=grove.trees, findings=(*findings, *self._findings(grove)), **shared, **own)
-        fit.warn_of_problems()
+        if self.warns:
+            fit.warn_of_problems()
         return fit.knowing(_grove=grove)
 
     def _findings(self, grove: Grove) -> list[Finding]:

@@ -1,1 +1,7 @@
 """Policies learned from data, and their value."""
+
+from structural.policy.fits import PolicyTreeFit
+from structural.policy.learning import LearnedPolicy, from_forest, learn
+from structural.policy.trees import PolicyTree
+
+__all__ = ["LearnedPolicy", "PolicyTree", "PolicyTreeFit", "from_forest", "learn"]

@@ -24,13 +24,18 @@ class Average(NamedTuple):
     def to_estimate(self, description: str, names: Sequence[Any], **details: Any) -> Estimate:
         """An `Estimate` with the sandwich covariance. `details` are its other fields."""
         covariance, degrees = covariance_of(self.influence, self.clusters)
-        if degrees is not None and degrees + 1 < _FEW_CLUSTERS:
-            few = f"There are only {degrees + 1} clusters, too few to trust a standard error. Collect more of them."
-            details["findings"] = (*details.get("findings", ()), Finding(few, problem=True))
+        details["findings"] = (*details.get("findings", ()), *few_clusters(None if degrees is None else degrees + 1))
         details = {"observations": len(self.influence), "degrees_of_freedom": degrees} | details
         return Estimate(
             description=description, names=tuple(names), values=self.values, covariance=covariance, **details
         )
+
+
+def few_clusters(count: int | None) -> list[Finding]:
+    """A problem if there are too few clusters for a sandwich standard error; else nothing."""
+    if count is None or count >= _FEW_CLUSTERS:
+        return []
+    return [Finding(f"There are only {count} clusters, too few to trust a standard error. Collect more.", problem=True)]
 
 
 def covariance_of(influence: np.ndarray, clusters: np.ndarray | None = None) -> tuple[np.ndarray, int | None]:

@@ -105,5 +105,7 @@ def _floored(divisor: Rows, floor: float, fault: str, safer: str) -> tuple[Rows,
     remedy = f"Ask for estimand={safer}, where such rows count for little, or leave them out."
     if low.mean() > _REFUSED_SHARE:
         raise DataError(f"No overlap: {words}, so the data do not say what the effect is for them. {remedy}")
+    if not low.any():
+        return divisor, Finding(f"There is no row where {fault.rstrip(',')}.")
     problem = bool(low.mean() > _WARNED_SHARE)
     return np.maximum(divisor, floor), Finding(f"{words}." + problem * f" {remedy}", problem)

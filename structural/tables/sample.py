@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
-from structural.errors import DataError, listing, require_one_of, show
+from structural.errors import DataError, listing, require_one_of, show, warn
 from structural.storable import storable
 from structural.tables.frames import as_frame, column_name, match, position
 from structural.tables.values import as_labels, as_numbers, is_categorical, refuse_missing, row_locator
@@ -47,6 +47,30 @@ class Covariates:
             values = self._codes(frame[name]) if name in self.levels else _numbers(frame[name])
             matrix[:, place] = _checked(values, frame, name, self.allow_missing)
         return matrix
+
+    def read_new(self, table: Any, table_order: tuple[str, ...], always_observed: np.ndarray) -> np.ndarray:
+        """`read`, for prediction by trees. The columns must come in the order of `names`, or of the fitted table."""
+        frame = as_frame(table)
+        matrix, given = self.read(frame), tuple(name for name in frame.columns if name in self.names)
+        if given not in (table_order, self.names):
+            moved = [name for name, expected in zip(given, table_order, strict=True) if name != expected]
+            raise DataError(
+                f"The columns {listing(moved)} are not in the order of the fit, which can mean that their names were "
+                "mixed up. If the names are right, pass new[fit.covariates]."
+            )
+        if (unmet := np.isnan(matrix).any(axis=0) & always_observed).any():
+            warn(
+                f"{listing(np.array(self.names)[unmet])} had no missing values in the fit, but has some here. "
+                "At a split on it, such rows follow the majority."
+            )
+        return matrix
+
+    def decode(self, matrix: np.ndarray) -> pd.DataFrame:
+        """The matrix as a table again, with its labels."""
+        table = pd.DataFrame(matrix, columns=list(self.names))
+        for name, labels in self.levels.items():
+            table[name] = pd.Categorical.from_codes(table[name].fillna(-1).astype(int), labels)
+        return table
 
     def indicators(self, matrix: np.ndarray, *, drop_first: bool = True) -> tuple[np.ndarray, list[str]]:
         """The matrix with a 0/1 column `name[label]` for each label of a categorical column, and the column names."""
