@@ -15,6 +15,7 @@ from structural.counterfactual.scenarios import (
 from structural.counterfactual.screens import Measures, merger_screens, pass_through
 from structural.counterfactual.supply import Bertrand
 from structural.demand import Demand, Market
+from structural.dynamic import ParameterChange, TransitionChange
 from structural.results.outcome import Outcome
 
 __all__ = [
@@ -30,10 +31,12 @@ __all__ = [
     "OptimalPrices",
     "Outcome",
     "PartialOwnership",
+    "ParameterChange",
     "PriceChange",
     "Remove",
     "Scenario",
     "Tax",
+    "TransitionChange",
     "evaluate",
     "merger_screens",
     "optimal_prices",
