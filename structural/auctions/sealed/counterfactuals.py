@@ -70,7 +70,7 @@ def solve_scenarios(
         groups = fit.data.groups[1].tolist()
         quantities["win_probability"] = paired(before.wins, after.wins, solved, groups)
         quantities["group_surplus"] = paired(before.surplus, after.surplus, solved, groups)
-    findings = (finding, *_lone_findings(comparison.observed, comparison.changed))
+    findings = (finding, *_lone_findings(comparison.observed, comparison.changed), *_tail_findings(fit))
     assumptions = _assumptions(fit, scenarios, outside)
     return Outcome(
         describe(scenarios), quantities, solved[:, None], draws != 0, assumptions, findings, problems_of(fit)
@@ -83,6 +83,17 @@ def _lone_findings(observed: Rules, changed: Rules) -> list[Finding]:
         return []
     message = (
         f"{alone.sum():,} auctions are left with one bidder and no reserve, so they sell for nothing. Add a Reserve."
+    )
+    return [Finding(message, problem=True)]
+
+
+def _tail_findings(fit: "FirstPriceFit") -> list[Finding]:
+    margins = fit.sample.sizes @ (fit.values[0] - fit.bids[0]) * np.gradient(RANKS)
+    if (share := margins[RANKS > 0.99].sum() / margins.sum()) < 0.3:
+        return []
+    message = (
+        f"The most aggressive 1% of bids imply {share:.0%} of all bidders' margins, so the levels of surplus and "
+        "welfare rest on a few bids. Revenue, and changes from a reserve, depend on them far less."
     )
     return [Finding(message, problem=True)]
 

@@ -5,6 +5,7 @@ the chance `H` that every bid is lower. On that clock the point where bids meet 
 there needs no special case, and the method's known instability is confined to bids that almost never win.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from structural.auctions.sealed.ranks import RANKS, SEGMENTS, place_of, rank_at
-from structural.numerics.compilation import compiled
+from structural.numerics.compilation import Compiled, compiled
 from structural.numerics.precision import in_float64
 from structural.numerics.threads import map_threads
 
@@ -154,6 +155,9 @@ def first_price_outcomes(
         arrays = values[draw].transpose(1, 2, 0), excluded[draw].T, sizes, np.maximum(reserves[reserve], lowest)
         return Games(*map(np.ascontiguousarray, arrays))
 
+    def solve(program: Compiled, lanes: np.ndarray) -> Any:
+        return jax.device_get(program(batch(lanes)))
+
     # The equations stiffen with the number of bidders.
     steps = Accuracy.steps * 2 ** max(0, int(np.ceil(np.log2(counts.sum() / 12))))
     for accuracy in (Accuracy(steps), Accuracy(8 * steps, 40)):
@@ -161,7 +165,7 @@ def first_price_outcomes(
             break
         parts = np.split(pending, range(_LANES, pending.size, _LANES))
         program = compiled(_outcomes, accuracy, batch(parts[0]))
-        solved = map_threads(lambda lanes, program=program: jax.device_get(program(batch(lanes))), parts)
+        solved = map_threads(functools.partial(solve, program), parts)
         for lanes, (found, gain) in zip(parts, solved, strict=True):
             outcomes[..., lanes], regret[lanes] = found[..., : lanes.size], gain[: lanes.size]
     return outcomes.reshape(3, counts.size, draws, -1).swapaxes(1, 2), regret.reshape(draws, -1).max(axis=1)
@@ -172,7 +176,7 @@ def bid_functions(
     values: Float[np.ndarray, "group rank"], counts: np.ndarray, reserve: float
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each group, increasing values and their equilibrium bids. Those too low ever to win are left out."""
-    games = Games(values[..., None], np.zeros((counts.size, 1)), counts[:, None].astype(float), np.array([reserve]))  # type: ignore[arg-type]
+    games = Games(values[..., None], np.zeros((counts.size, 1)), counts[:, None].astype(float), np.array([reserve]))
     path = jax.device_get(compiled(equilibrium_path, Accuracy(4096, 52), games)(games))
     sound = np.prod(path.ranks[..., 0] ** counts, axis=1) > 100 * LEAST_CHANCE
     functions = []

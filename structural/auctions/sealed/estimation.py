@@ -91,7 +91,7 @@ class Estimation:
         bids, values = np.empty((2, 1 + self.draws, len(self.cells), RANKS.size))
         for start in range(0, len(bids), 512):
             rows = slice(start, start + 512)
-            block = quantiles(rows)
+            block = quantiles(rows).within(self.cells)
             bids[rows], values[rows] = block.bids, implied_values(sample, block, [e.rows(rows) for e in self.entries])
         excluded = np.stack([entry.excluded for entry in self.entries], axis=1)
         variables, reported = self._report(bids, values, excluded)

@@ -11,7 +11,7 @@ from structural.errors import DataError
 from structural.numerics.memory import require_memory
 
 MAX_EDGES = 56
-_PER_BIN = 10
+PER_BIN = 10
 _MIN_DISTINCT = 8
 
 
@@ -57,7 +57,7 @@ def _histogram(rows: np.ndarray, sample: Sample) -> Histogram:
     # At a sharp end of the support, rounding and the covariates' error both look like a thinning tail, which would
     # imply huge values. The bids that they can reach stay in the open-ended bins.
     reach = 5 * (sample.blur[0] + sample.blur[1] * np.abs(bids[[0, -1]]))
-    least = int(np.clip(size // 8, 1, _PER_BIN))
+    least = int(np.clip(size // 8, 1, PER_BIN))
     blurred = np.searchsorted(bids, bids[0] + reach[0]), size - np.searchsorted(bids, bids[-1] - reach[1])
     low, high = (max(least, min(max(tied, near), size // 8)) for tied, near in zip(ties[[0, -1]], blurred, strict=True))
     first, last = low - 1, size - high

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from structural.auctions.sealed.entry import Entry
+from structural.auctions.sealed.histograms import PER_BIN, Histogram
 from structural.auctions.sealed.ranks import INNER_RANKS, RANKS, full_ranks
 from structural.auctions.sealed.sample import Sample
 from structural.numerics.interpolation import interpolate_rows
@@ -22,6 +23,19 @@ class BidQuantiles:
 
     bids: Curves
     slopes: Curves
+
+    def within(self, cells: list[Histogram]) -> "BidQuantiles":
+        """Among the top ten bids the curve is extrapolated. This keeps it from running far past where they lie."""
+        bids, slopes = self.bids.copy(), self.slopes.copy()
+        for index, cell in enumerate(cells):
+            if cell.bids.size >= 20 * PER_BIN and (span := cell.bids[-1] - cell.bids[-1 - PER_BIN]) > 0:
+                last = np.searchsorted(RANKS, 1 - PER_BIN / cell.bids.size) - 1
+                steepest = np.maximum(3 * span * cell.bids.size / PER_BIN, slopes[:, index, last, None])
+                slopes[:, index, last:] = np.minimum(slopes[:, index, last:], steepest)
+                bids[:, index, last:] = np.minimum(
+                    bids[:, index, last:], bids[:, index, last, None] + steepest * (RANKS[last:] - RANKS[last])
+                )
+        return BidQuantiles(bids, slopes)
 
 
 def rival_mix(sizes: np.ndarray, shares: np.ndarray, ranks: np.ndarray) -> Float[np.ndarray, "*draw rank size"]:
@@ -61,7 +75,7 @@ def _markdowns(bids: Curves, reach: Curves, counts: np.ndarray, total: int, size
     # A rival's top bid is known only to within the span of its last few, and its density there is an extrapolation.
     last = np.stack(
         [
-            interpolate_rows(np.array([1 - min(10 / size, 0.5)]), RANKS, bids[:, cell])
+            interpolate_rows(np.array([1 - min(PER_BIN / size, 0.5)]), RANKS, bids[:, cell])
             for cell, size in enumerate(sizes)
         ],
         axis=1,

@@ -71,8 +71,13 @@ def expected_outcomes(
     games = _games(rules)
     bar.total = (bar.total or 0) + len(games)
     for auctions in games:
-        present = np.flatnonzero(rules.bidders[auctions[0]])
-        found, gain = _solve_game(primitives, rules, auctions, present, prices, outside)
+        counts, weight = rules.bidders[auctions[0]], primitives.weight[auctions]
+        if rules.sample.markets[0].potential is None:
+            # Bidders who cannot tell how many rivals an item will draw take any item to be as likely to draw this many.
+            auctions = np.flatnonzero(rules.sample.market == rules.sample.market[auctions[0]])
+            weight = weight.sum() * primitives.weight[auctions] / primitives.weight[auctions].sum()
+        present = np.flatnonzero(counts)
+        found, gain = _solve_game(primitives, rules, auctions, weight, counts, prices, outside)
         sums[..., present] += found
         regret = np.fmax(regret, gain)
         bar.update()
@@ -95,12 +100,18 @@ def _solve_game(
     primitives: Primitives,
     rules: Rules,
     auctions: np.ndarray,
-    present: np.ndarray,
+    weight: np.ndarray,
+    counts: np.ndarray,
     prices: np.ndarray,
     outside: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray | float]:
-    sample, counts, factor = rules.sample, rules.bidders[auctions[0], present], rules.factor[present]
-    shift, scale, weight = sample.shift[auctions], sample.scale[auctions], primitives.weight[auctions]
+    sample, present = rules.sample, np.flatnonzero(counts)
+    counts, factor, shift, scale = (
+        counts[present],
+        rules.factor[present],
+        sample.shift[auctions],
+        sample.scale[auctions],
+    )
     market = sample.market[auctions[0]]
     # A favoured bidder bids as one would whose value was higher by the same factor.
     offset = weight @ shift / (weight @ scale)

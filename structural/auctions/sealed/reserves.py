@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.interpolate import CubicSpline
 
 from structural.results import plots
 from structural.results.inference_data import to_arviz
@@ -56,14 +57,22 @@ class ReserveCurve(Result):
         """
         solved = np.isfinite(self.baseline)
         gains = (-1 if self.objective == "total_cost" else 1) * self.payoffs[solved]
-        choice = int(gains.mean(axis=0).argmax())
-        chosen = self.payoffs[solved, choice]
-        draws = np.column_stack([self.reserves[gains.argmax(axis=1)], chosen, chosen - self.baseline[solved]])
-        table = self._interval(draws, level).T
-        reserve = self.reserves[choice]
+        payoffs, reserve = self.payoffs[solved], self._peak(gains.mean(axis=0, keepdims=True))[0]
+        chosen = CubicSpline(self.reserves, payoffs, axis=1)(reserve)
+        table = self._interval(np.column_stack([self._peak(gains), chosen, chosen - self.baseline[solved]]), level).T
         table[0] = reserve, np.minimum(table[0, 1], reserve), np.maximum(table[0, 2], reserve)
         rows = pd.Index(["reserve", self.objective, "change"], name="quantity")
         return pd.DataFrame(table, rows, ["estimate", "lower", "upper"])
+
+    def _peak(self, gains: np.ndarray) -> np.ndarray:
+        """For each row, the top of the parabola through its best reserve and that one's neighbours."""
+        best = gains.argmax(axis=1)
+        around = np.clip(best[:, None] + [-1, 0, 1], 0, self.reserves.size - 1)
+        prices, heights = self.reserves[around], np.take_along_axis(gains, around, axis=1)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            rise, fall = (np.diff(heights) / np.diff(prices)).T
+            peak = (prices[:, 0] + prices[:, 1]) / 2 + (prices[:, 2] - prices[:, 0]) / 2 * rise / (rise - fall)
+        return np.where(np.isfinite(peak), peak, prices[:, 1])
 
     def _interval(self, draws: np.ndarray, level: float) -> np.ndarray:
         spread = 1.0 if len(self.baseline) > 1 else np.nan
