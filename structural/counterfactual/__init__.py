@@ -1,5 +1,7 @@
 """What would happen if prices, products, costs, taxes or owners changed, solved again for every draw."""
 
+from structural.counterfactual.coupon_plan import CouponPlan
+from structural.counterfactual.coupons import target_coupons
 from structural.counterfactual.deals import Divest, Merger, PartialOwnership
 from structural.counterfactual.evaluation import evaluate
 from structural.counterfactual.optimal import OptimalPrices, optimal_prices
@@ -14,6 +16,7 @@ from structural.counterfactual.scenarios import (
 )
 from structural.counterfactual.screens import Measures, merger_screens, pass_through
 from structural.counterfactual.supply import Bertrand
+from structural.counterfactual.validation import Validation, validate
 from structural.demand import Demand, Market
 from structural.dynamic import ParameterChange, TransitionChange
 from structural.results.outcome import Outcome
@@ -21,6 +24,7 @@ from structural.results.outcome import Outcome
 __all__ = [
     "Bertrand",
     "CostChange",
+    "CouponPlan",
     "Demand",
     "Divest",
     "FeatureChange",
@@ -30,15 +34,18 @@ __all__ = [
     "Merger",
     "OptimalPrices",
     "Outcome",
-    "PartialOwnership",
     "ParameterChange",
+    "PartialOwnership",
     "PriceChange",
     "Remove",
     "Scenario",
     "Tax",
     "TransitionChange",
+    "Validation",
     "evaluate",
     "merger_screens",
     "optimal_prices",
     "pass_through",
+    "target_coupons",
+    "validate",
 ]

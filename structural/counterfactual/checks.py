@@ -6,8 +6,8 @@ import pandas as pd
 from structural.counterfactual.plan import Plan
 from structural.counterfactual.quantities import market_totals
 from structural.counterfactual.setting import Setting
-from structural.counterfactual.simulation import LOVERS_FOR_PRICES
 from structural.demand.market import item_codes
+from structural.demand.protocol import LOVERS_FOR_PRICES
 from structural.errors import ConvergenceError, listing
 from structural.results.result import Finding
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from structural.counterfactual import categories
 from structural.counterfactual.checks import extrapolation_findings, review_solutions, review_surplus
 from structural.counterfactual.families import require_options, solve_by_family
 from structural.counterfactual.plan import Economy, Plan
@@ -20,6 +21,7 @@ from structural.demand.protocol import Demand
 from structural.errors import DataError, listing
 from structural.numerics.precision import in_float64
 from structural.results.outcome import Outcome
+from structural.shopping import ShoppingFit
 
 
 @in_float64
@@ -51,7 +53,8 @@ def evaluate(
         at: Where to evaluate: other data, a `Market`, baseline prices by item, or labels of `MarketData`'s markets.
         size: The number of consumers, so that money is for the whole market.
         demand: Your own `Demand`, which receives the fit's draws.
-        draws: How many of the fit's draws to use: 1,000 for demand unless given. 0 uses the point estimate alone.
+        draws: How many of the fit's draws to use: 1,000 for demand and 200 for shopping unless given. 0 uses the point
+            estimate alone.
         seed: Decides which draws.
         progress: Whether long work shows a progress bar.
         **options: Those of an auction or dynamic fit's `solve_scenarios`.
@@ -61,13 +64,17 @@ def evaluate(
         options |= {name: value for name, value in given.items() if value is not None}
         return solve_by_family(fit, scenarios, draws=draws, seed=seed, progress=progress, **options)
     require_options(evaluate, options)
-    draws = 1000 if draws is None else draws
+    if narrowed := isinstance(fit, ShoppingFit):
+        fit, at = categories.for_scenarios(fit, scenarios, supply, at)
+    draws = (categories.DRAWS if narrowed else 1000) if draws is None else draws
     if supply is None and hasattr(fit, "markets") and any(getattr(s, "needs_supply", False) for s in scenarios):
         supply = Bertrand()
     setting = Setting.of(fit, demand, at, outside_share, size, one_price=supply is not None)
     setting, plan, costs, assumptions = prepare(setting, scenarios, supply)
     title = "; ".join(map(str, scenarios)) or "No change"
     outcome = run_plan(setting, plan, costs, title, assumptions, fit.parameter_draws(draws, seed), draws > 0, progress)
+    if narrowed:
+        outcome = categories.with_other_categories(outcome, fit, size)
     outcome.warn_of_problems()
     return outcome
 

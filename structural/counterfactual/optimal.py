@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
 
+from structural.counterfactual import categories
 from structural.counterfactual.equilibrium import at_prices
 from structural.counterfactual.evaluation import run_plan
 from structural.counterfactual.plan import Plan, number
@@ -28,6 +29,7 @@ from structural.results.intervals import quantiles, tails
 from structural.results.outcome import Outcome
 from structural.results.result import Finding
 from structural.results.sentences import rounded
+from structural.shopping import ShoppingFit
 from structural.storable import storable
 
 if TYPE_CHECKING:
@@ -112,6 +114,10 @@ def optimal_prices(
         portfolio: The seller's other items, whose prices stay put but whose profit counts.
         outside_share, at, size, demand, draws, seed, progress: As in `evaluate`.
     """
+    if isinstance(fit, ShoppingFit):
+        named = [label for part in (items, portfolio) for label in ([part] if np.isscalar(part) else part)]
+        fit, at = categories.for_items(fit, named, at, "items=")
+        costs = categories.inside(fit, costs)
     if hasattr(fit, "markets") and not isinstance(at, Market):
         at = fit.market(at)
     setting = Setting.of(fit, demand, at, outside_share, size, one_price=True).priced(one_price=True)

@@ -11,11 +11,10 @@ from jaxtyping import Array
 from structural.counterfactual.equilibrium import at_prices, for_sale, recover_costs, solve_prices
 from structural.counterfactual.plan import Economy
 from structural.demand.market import Market
+from structural.demand.protocol import LOVERS_FOR_PRICES
 from structural.numerics.compilation import Fingerprinted
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
-# Profit is unbounded with any consumers who like higher prices, but only at absurd prices unless they are numerous.
-LOVERS_FOR_PRICES = 0.01
 
 Arrays = dict[str, Array]
 

@@ -2,15 +2,22 @@
 
 from structural.datasets.buses import rust_buses, simulate_buses
 from structural.datasets.heterogeneous import simulate_effects
+from structural.datasets.journey import complete_journey
 from structural.datasets.real import available, load
+from structural.datasets.shares import simulate_markets
+from structural.datasets.shoppers import ShoppingTruth, simulate_shopping
 from structural.datasets.simulated import coffee, simulate_choices
 
 __all__ = [
+    "ShoppingTruth",
     "available",
     "coffee",
+    "complete_journey",
     "load",
     "rust_buses",
     "simulate_buses",
     "simulate_choices",
     "simulate_effects",
+    "simulate_markets",
+    "simulate_shopping",
 ]

@@ -1,6 +1,6 @@
 """Many markets at once: their items end to end for editing, and in padded stacks for compiled loops."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +11,10 @@ import pandas as pd
 
 from structural.demand.market import Market
 from structural.numerics.batches import map_draws
+from structural.numerics.compilation import compiled
 from structural.numerics.memory import require_memory
+from structural.numerics.precision import to_device
+from structural.numerics.threads import map_threads
 
 # In products of items x items x consumers: the padding that costs as much as compiling one more shape, and the most
 # work in one call, which decides how soon Ctrl-C is heard.
@@ -20,7 +23,7 @@ _WORTH_A_SHAPE, _MOST_WORK = 2**29, 2**27
 
 @dataclass(frozen=True)
 class Block:
-    """Markets padded to one shape. `rows[market, slot]` is a row of all the markets' items, and `real` is not padding."""
+    """Markets padded to one shape. `rows[market, slot]` are rows of `Markets`, and `real` is not padding."""
 
     markets: np.ndarray
     rows: np.ndarray
@@ -51,21 +54,47 @@ class Markets:
     @cached_property
     def blocks(self) -> list[Block]:
         """As few shapes as keep the padding cheap, each cut into blocks of equal length."""
+        return [block for blocks in self._cut(lambda *shape: _MOST_WORK / _work(*shape)) for block in blocks]
+
+    def batches(self, size: int) -> list[list[Block]]:
+        """For each shape, blocks of about `size` items x consumers."""
+        return self._cut(lambda items, consumers: size / (items * consumers))
+
+    def _cut(self, longest: Callable[[int, int], float]) -> list[list[Block]]:
         counts = np.bincount(self.market_of_row, minlength=len(self.labels))
         consumers = self.weights.shape[1] - (self.weights[:, ::-1] != 0).argmax(axis=1)
         order, first = np.argsort(self.market_of_row, kind="stable"), np.cumsum(counts) - counts
-        blocks = []
+
+        def block(group: np.ndarray, places: np.ndarray) -> Block:
+            markets, slots = group[np.minimum(places, group.size - 1)], np.arange(counts[group].max())
+            filled = slots < counts[markets, None]
+            rows = order[first[markets, None] + slots * filled]
+            return Block(markets, rows, filled & (places < group.size)[:, None], int(consumers[group].max()))
+
+        shapes = []
         for group in _alike(np.lexsort((consumers, counts)), counts, consumers):
-            slots, most = np.arange(counts[group].max()), int(consumers[group].max())
-            parts = int(min(group.size, -(-group.size * _work(slots.size, most) // _MOST_WORK)))
+            parts = int(np.ceil(group.size / max(longest(counts[group].max(), consumers[group].max()), 1)))
             length = -(-group.size // parts)
-            for begin in range(0, group.size, length):
-                places = np.arange(begin, begin + length)
-                markets = group[np.minimum(places, group.size - 1)]
-                filled = slots < counts[markets, None]
-                rows = order[first[markets, None] + slots * filled]
-                blocks.append(Block(markets, rows, filled & (places < group.size)[:, None], most))
-        return blocks
+            shapes.append([block(group, begin + np.arange(length)) for begin in range(0, group.size, length)])
+        return shapes
+
+    def only(self, markets: Sequence[int]) -> "Markets":
+        """The markets at these positions."""
+        kept = np.unique(markets)
+        rows = np.flatnonzero(np.isin(self.market_of_row, kept))
+        part = self.rows.replace(
+            items=tuple(self.rows.items[row] for row in rows),
+            prices=self.rows.prices[:, rows],
+            available=self.rows.available[:, rows],
+            features={name: values[:, rows] for name, values in self.rows.features.items()},
+            like=np.arange(rows.size),
+        )
+        consumers = {name: values[kept] for name, values in self.consumer_features.items()}
+        market_of_row, firms = (
+            np.searchsorted(kept, self.market_of_row[rows]),
+            None if self.firms is None else self.firms[rows],
+        )
+        return Markets(self.labels[kept], part, market_of_row, self.weights[kept], consumers, self.sizes[kept], firms)
 
     def stack(self, block: Block, rows: Market | None = None) -> Market:
         """The block's markets along a first axis. What all consumers share has one row, and padding is unavailable.
@@ -114,12 +143,33 @@ class Markets:
         It returns three nests of arrays: those whose last axis is the items, those that describe the whole market, and
         those whose last two axes are the items. They come back with a last axis over the rows, the markets and `pairs`.
         """
-        found = None
-        for index, block in enumerate(self.blocks):
+
+        def solved(index: int, block: Block) -> Any:
             label = description + (f" {index + 1}/{len(self.blocks)}" if len(self.blocks) > 1 else "")
-            parts = map_draws(
+            return map_draws(
                 _each_market, (function, static), draws, inputs(block), description=label, progress=progress
             )
+
+        return self._gather(solved(*numbered) for numbered in enumerate(self.blocks))
+
+    def prepared(
+        self, function: Callable[[Any, Any, Any], tuple[Any, Any, Any]], static: Hashable, like: Any
+    ) -> Callable[[Any], tuple[Any, Any, Any]]:
+        """`map` of one draw at a time over the markets as they are, for a search that asks again and again."""
+        stacks = [to_device(self.stack(block)) for block in self.blocks]
+        programs = [compiled(_each_market, (function, static), like, stack) for stack in stacks]
+
+        def run(draw: Any) -> tuple[Any, Any, Any]:
+            def solved(index: int) -> Any:
+                return jax.tree.map(lambda leaf: np.asarray(leaf)[None], programs[index](draw, stacks[index]))
+
+            return jax.tree.map(lambda leaf: leaf[0], self._gather(map_threads(solved, range(len(stacks)))))
+
+        return run
+
+    def _gather(self, results: Iterable[tuple[Any, Any, Any]]) -> tuple[Any, Any, Any]:
+        found = None
+        for block, parts in zip(self.blocks, results, strict=True):
             found = found or self._allocate(parts)
             for wholes, values, places in zip(found, parts, (self._rows, self._markets, self._pairs), strict=True):
                 for whole, part in zip(jax.tree.leaves(wholes), jax.tree.leaves(values), strict=True):

@@ -6,6 +6,9 @@ from jaxtyping import Array, Float
 
 from structural.demand.market import Market
 
+# Profit is unbounded with any consumers who like higher prices, but only at absurd prices unless they are numerous.
+LOVERS_FOR_PRICES = 0.01
+
 
 @runtime_checkable
 class Demand(Protocol):

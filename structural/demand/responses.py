@@ -1,6 +1,7 @@
 """How a market's shares respond to prices and features, for any `Demand` and one draw."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -80,15 +81,15 @@ def feature_jacobian(demand: Demand, parameters: Any, market: Market, feature: s
     return _responses(demand, parameters, moved, values)
 
 
-def elasticities(level: np.ndarray, relative_jacobian: np.ndarray) -> np.ndarray:
+def elasticities(level: Any, relative_jacobian: Any) -> Any:
     """The percentage change in share `j` when price `k` rises by one percent, over any leading axes."""
     return relative_jacobian / level[..., None]
 
 
-def diversion_ratios(jacobian: np.ndarray) -> np.ndarray:
+def diversion_ratios(jacobian: Any, backend: ModuleType = np) -> Any:
     """Of the sales that item `j` loses when its price rises a little, the part that goes to item `k`."""
-    ratios = -jacobian.swapaxes(-1, -2) / np.diagonal(jacobian, axis1=-2, axis2=-1)[..., None]
-    return np.where(np.eye(jacobian.shape[-1]), np.nan, ratios)
+    ratios = -jacobian.swapaxes(-1, -2) / backend.diagonal(jacobian, axis1=-2, axis2=-1)[..., None]
+    return backend.where(np.eye(jacobian.shape[-1], dtype=bool), np.nan, ratios)
 
 
 def bertrand_markups(
