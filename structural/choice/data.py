@@ -155,6 +155,22 @@ class ChoiceData:
     def is_outside(self) -> np.ndarray:
         return self.item_of_row == (-1 if self.outside is None else self.items.get_loc(self.outside))
 
+    def of_cases(self, kept: np.ndarray) -> "ChoiceData":
+        """The cases marked True, and the users who still have one."""
+        rows = kept[self.case_of_row]
+        changes: dict[str, Any] = {
+            "frame": self.frame[rows],
+            "cases": self.cases[kept],
+            "item_of_row": self.item_of_row[rows],
+        }
+        changes["starts"] = np.append(0, np.cumsum(np.diff(self.starts)[kept]))
+        if self.chosen_rows is not None:
+            changes["chosen_rows"] = (np.cumsum(rows) - 1)[self.chosen_rows[kept]]
+        if self.users is not None and self.user_of_case is not None:
+            present, changes["user_of_case"] = np.unique(self.user_of_case[kept], return_inverse=True)
+            changes["users"] = self.users[present]
+        return dataclasses.replace(self, **changes, weights=None if self.weights is None else self.weights[kept])
+
     def with_columns(self, names: Iterable[str]) -> "ChoiceData":
         """The same data with only these columns, so that a saved fit holds nothing it does not need."""
         kept = list(dict.fromkeys(names))

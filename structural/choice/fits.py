@@ -127,6 +127,20 @@ class ChoiceFit(Fit):
             raise DataError(f"The market's items must be {listing(known, 10)}, in that order. Start from fit.market().")
         return ChoiceDemand.sized_for(self.specification, market, evaluations)
 
+    @in_float64
+    def user_parameters(self, history: ChoiceData, draws: int, seed: int) -> ChoiceParameters:
+        """Draws with `normals[draw, taste, user]` for the fitted users, given their choices in `history` alone.
+
+        A user who is not in it borrows, in each draw, the tastes of a random one who is.
+        """
+        rng = np.random.default_rng(seed)
+        vectors = self.parameter_draws(draws, seed).vector
+        normals = self._user_normals(history, vectors, seed)
+        own = pd.Index(history.users).astype(str).get_indexer(pd.Index(self.data.users).astype(str))
+        rows = np.where(own < 0, rng.integers(normals.shape[2], size=(len(vectors), 1, len(own))), own)
+        order = rng.permutation(len(vectors))
+        return ChoiceParameters(vectors[order], normals=np.take_along_axis(normals, rows, axis=2)[order])
+
     def _effects(self, at: ChoiceData | Market | None, draws: int) -> Effects:
         require_count("draws", draws, 2)
         market = at if isinstance(at, Market) else self.market(at)

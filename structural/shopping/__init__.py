@@ -1,9 +1,22 @@
 """Choice across many categories, with factorized tastes."""
 
 from structural.shopping.audit import Audit
+from structural.shopping.comparison import Comparison, compare, tune
 from structural.shopping.data import ShoppingData
 from structural.shopping.fits import ShoppingFit
+from structural.shopping.habits import PastShares
 from structural.shopping.models import NestedFactorization
 from structural.shopping.poisson import PoissonFactorization, PoissonFit
 
-__all__ = ["Audit", "NestedFactorization", "PoissonFactorization", "PoissonFit", "ShoppingData", "ShoppingFit"]
+__all__ = [
+    "Audit",
+    "Comparison",
+    "NestedFactorization",
+    "PastShares",
+    "PoissonFactorization",
+    "PoissonFit",
+    "ShoppingData",
+    "ShoppingFit",
+    "compare",
+    "tune",
+]

@@ -21,7 +21,7 @@ from structural.shopping.panel import Panel, tally
 from structural.shopping.stage import Derivatives, Stage, add_up, take
 from structural.shopping.tastes import Aisle, Moments
 
-EXACT_CELLS, CELLS_PER_PURCHASE = 2**25, 10
+_EXACT_CELLS, _CELLS_PER_PURCHASE = 2**25, 10
 
 
 class Visits(NamedTuple):
@@ -86,10 +86,14 @@ class Exposure(NamedTuple):
     totals: Totals
 
 
-def sampled_occasions(panel: Panel, rng: np.random.Generator) -> np.ndarray:
-    """All of them, or the same fraction of each user's, and at least two."""
+def occasion_limit(panel: Panel) -> float:
+    return max(_EXACT_CELLS, _CELLS_PER_PURCHASE * len(panel.purchase_item)) / len(panel.categories)
+
+
+def sampled_occasions(panel: Panel, limit: float, rng: np.random.Generator) -> np.ndarray:
+    """All of them, or else about `limit`: the same fraction of each user's, and at least two."""
     count = len(panel.occasion_user)
-    fraction = max(EXACT_CELLS, CELLS_PER_PURCHASE * len(panel.purchase_item)) / (count * len(panel.categories))
+    fraction = limit / count
     if fraction >= 1:
         return np.arange(count)
     order, lengths = np.argsort(panel.occasion_user + rng.random(count)), np.bincount(panel.occasion_user)

@@ -22,6 +22,8 @@ USER, PERIOD = OBSERVED + "user", OBSERVED + "period"
 _CELLS, _MIN_TYPES, _MAX_TYPES = 2**20, 2**11, 2**15
 # The point estimate is a mean over draws: at the mean of a user's tastes their rare purchases would be far too rare.
 _POINT_NODES = 16
+# Each draw holds its users' tastes, so a wide question gets fewer draws than it asks for.
+_DRAWN_CELLS, _MIN_DRAWS = 2**26, 100
 
 
 class DemandParameters(NamedTuple):
@@ -171,18 +173,16 @@ class CategoryDemand:
 
     def parameter_draws(self, draws: int, seed: int = 0) -> DemandParameters:
         require_count("draws", draws, 0)
-        sampler, design = self.fit.sampler(draws or _POINT_NODES, seed), self.fit.design
         users = np.unique(self.inputs.panel.occasion_user[self.sample[0]])
+        affordable = max(_MIN_DRAWS, _DRAWN_CELLS // (len(users) * len(self.items)))
+        sampler, design = self.fit.sampler(min(draws, affordable) or _POINT_NODES, seed), self.fit.design
         what = f"{sampler.draws:,} draws of {len(users):,} users' tastes for {len(self.items):,} items"
         require_memory(2.5 * (sampler.draws + 64) * len(users) * len(self.items), what, "Ask for fewer draws.")
         parts = []
         for category in self.categories:
             aisle = self.fit.aisle(sampler, self.inputs, category)
-            chunks = np.array_split(users, -(-sampler.draws * len(users) * len(aisle.items) // 2**18))
-            taste, sensitivity, _, appeal = (
-                np.concatenate(part, axis=-1)
-                for part in zip(*map_threads(aisle.tastes, filter(len, chunks)), strict=True)
-            )
+            found = map_threads(aisle.tastes, aisle.chunks(users))
+            taste, sensitivity, _, appeal = (np.concatenate(part, axis=-1) for part in zip(*found, strict=True))
             taste -= (aisle.slopes @ design.reference_controls[:, aisle.items]).mT.astype(np.float32)
             average = np.average(aisle.period_effects, axis=1, weights=self.inputs.panel.period_trips)
             period = np.column_stack([aisle.period_effects, average])

@@ -6,7 +6,6 @@ from structural.inference.estimates import Estimates, Variable
 from structural.inference.settings import Settings
 from structural.results.checks import PredictiveCheck
 from structural.shopping.design import Design, Inputs
-from structural.shopping.forecasts import thinned
 from structural.shopping.panel import Panel
 from structural.shopping.posterior import Posterior
 from structural.shopping.structure import Structure
@@ -56,7 +55,9 @@ def _item_noise(posterior: Posterior, member: np.ndarray, seed: int) -> np.ndarr
 
 def predictive_check(inputs: Inputs, aisles: list[Aisle], seed: int) -> PredictiveCheck:
     panel = inputs.panel
-    occasions = thinned(panel, max(2048, _CHECK_CELLS // len(panel.items)))[0]
+    occasions = np.sort(
+        np.random.default_rng(seed).permutation(len(panel.occasion_user))[: max(2048, _CHECK_CELLS // len(panel.items))]
+    )
 
     def simulate(moments: Moments) -> np.ndarray:
         rng = np.random.default_rng([seed, moments.aisle.category, moments.occasions[0]])

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from structural.numerics.threads import map_threads
+from structural.shopping import economics
 from structural.shopping.tastes import Aisle, Moments
 
 
@@ -51,3 +53,15 @@ def user_elasticities(aisle: Aisle, occasions: np.ndarray, *, by_draw: bool) -> 
         return (found if by_draw else found.mean(axis=0, keepdims=True)).mT
 
     return np.concatenate(aisle.sweep(ratios, occasions), axis=1)
+
+
+def reference_elasticities(aisle: Aisle) -> np.ndarray:
+    """`[user, item]`: posterior mean own-price elasticities on the reference shelf, whenever the user shopped."""
+
+    def means(users: np.ndarray) -> np.ndarray:
+        tastes = aisle.tastes(users)
+        within = economics.choose(tastes.taste, True).within
+        buy = economics.logistic(economics.purchase_odds(tastes.appeal, aisle.nesting, tastes.reference))
+        return (-tastes.sensitivity * (1 + within * (aisle.nesting * (1 - buy) - 1)[:, None])).mean(axis=0).T
+
+    return np.concatenate(map_threads(means, aisle.chunks(np.arange(len(aisle.inputs.user_rows)))))

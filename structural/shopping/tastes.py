@@ -55,6 +55,7 @@ class Aisle:
     ) -> None:
         self.sampler, self.design, self.inputs, self.category = sampler, design, inputs, category
         self.items = np.arange(*inputs.panel.category_starts[category : category + 2])
+        self._chunk = max(16, _CHUNK // (sampler.draws * len(self.items)))
         self._affinity, self._complete = affinity, "category_intercept" in sampler.posterior.tables
         self._tables = (*structure.item_tables, *(structure.category_tables if self._complete else ()))
         rows = {
@@ -107,13 +108,15 @@ class Aisle:
         appeal = sampler.with_residual("category_residual", appeal, rows, own)[:, 0]
         return Tastes(taste, sensitivity, reference, appeal - self.nesting * reference)
 
+    def chunks(self, users: np.ndarray) -> list[np.ndarray]:
+        return np.split(users, np.arange(self._chunk, len(users), self._chunk))
+
     def sweep(self, function: Callable[["Moments"], Value], occasions: np.ndarray) -> list[Value]:
         """`function` of these occasions of the panel, given in order, in chunks of whole users."""
-        length = max(16, _CHUNK // (self.sampler.draws * len(self.items)))
         if self._complete:
             self.period_effects  # noqa: B018
         users = self.inputs.panel.occasion_user[occasions]
-        chunks = np.split(occasions, np.unique(np.searchsorted(users, users[::length]))[1:])
+        chunks = np.split(occasions, np.unique(np.searchsorted(users, users[:: self._chunk]))[1:])
         return map_threads(lambda chunk: function(Moments(self, chunk)), chunks)
 
 

@@ -16,7 +16,7 @@ from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 from structural.shopping import corrections, starts
 from structural.shopping.blocks import Shelves, by_user, user_blocks
-from structural.shopping.category_stage import CategoryStage, exposure, sampled_occasions, visit_blocks
+from structural.shopping.category_stage import CategoryStage, exposure, occasion_limit, sampled_occasions, visit_blocks
 from structural.shopping.design import Design, Inputs
 from structural.shopping.factors import Residuals
 from structural.shopping.item_stage import ItemStage, offers, purchase_blocks
@@ -115,7 +115,7 @@ class Problem:
 
     def fit_categories(self, items: Posterior, rng: np.random.Generator, frozen: Shared | None = None) -> StageFit:
         panel, structure = self.inputs.panel, self.structure
-        occasions = sampled_occasions(panel, rng)
+        occasions = sampled_occasions(panel, occasion_limit(panel), rng)
         cells = len(occasions) * len(panel.items)
         sampler = Sampler(items, int(np.clip(2**27 // cells, 4, 16)) * 2, self.settings.seed)
         found = exposure(
@@ -173,7 +173,7 @@ class Problem:
             ("log_sensitivity", *self.structure.control_names),
         )
         spread = np.concatenate([tables[name].scale for name in names], axis=1)
-        widest = np.append(1.0, 2 * self.structure.control_units)
+        widest = np.array([1.0, *(2 * self.structure.control_units)])
         noise = corrections.correlated_noise(spread, widest, products.sum(axis=0)[None], self.count, rng)
         found = {name: self._own_draws(name, tables[name], rng, noise[..., at, None]) for at, name in enumerate(names)}
         price, controls = tables["category_sensitivity"], tables["category_controls"]
