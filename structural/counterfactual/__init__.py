@@ -1,5 +1,15 @@
 """What would happen if prices, products, costs, taxes or owners changed, solved again for every draw."""
 
+from structural.auctions import (
+    AuctionFormat,
+    Bidders,
+    BidPreference,
+    QualityScores,
+    RemoveBidder,
+    Reserve,
+    SetAside,
+    Slots,
+)
 from structural.counterfactual.coupon_plan import CouponPlan
 from structural.counterfactual.coupons import target_coupons
 from structural.counterfactual.deals import Divest, Merger, PartialOwnership
@@ -22,7 +32,10 @@ from structural.dynamic import ParameterChange, TransitionChange
 from structural.results.outcome import Outcome
 
 __all__ = [
+    "AuctionFormat",
     "Bertrand",
+    "BidPreference",
+    "Bidders",
     "CostChange",
     "CouponPlan",
     "Demand",
@@ -37,8 +50,13 @@ __all__ = [
     "ParameterChange",
     "PartialOwnership",
     "PriceChange",
+    "QualityScores",
     "Remove",
+    "RemoveBidder",
+    "Reserve",
     "Scenario",
+    "SetAside",
+    "Slots",
     "Tax",
     "TransitionChange",
     "Validation",

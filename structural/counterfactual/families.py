@@ -4,12 +4,16 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from structural.auctions import FirstPriceFit, PositionFit, RemoveBidder
+from structural.counterfactual.scenarios import Remove
 from structural.errors import DataError, suggestion
 from structural.results.outcome import Outcome
 
 
 def solve_by_family(fit: Any, scenarios: Sequence[Any], **options: Any) -> Outcome:
     require_options(fit.solve_scenarios, options)
+    if isinstance(fit, FirstPriceFit | PositionFit):
+        scenarios = [RemoveBidder(*each.items) if isinstance(each, Remove) else each for each in scenarios]
     outcome = fit.solve_scenarios(tuple(scenarios), **options)
     outcome.warn_of_problems()
     return outcome

@@ -4,6 +4,8 @@ from structural.datasets.buses import rust_buses, simulate_buses
 from structural.datasets.heterogeneous import simulate_effects
 from structural.datasets.journey import complete_journey
 from structural.datasets.real import available, load
+from structural.datasets.sealed_bids import simulate_bids
+from structural.datasets.search_logs import simulate_search
 from structural.datasets.shares import simulate_markets
 from structural.datasets.shoppers import ShoppingTruth, simulate_shopping
 from structural.datasets.simulated import coffee, simulate_choices
@@ -15,9 +17,11 @@ __all__ = [
     "complete_journey",
     "load",
     "rust_buses",
+    "simulate_bids",
     "simulate_buses",
     "simulate_choices",
     "simulate_effects",
     "simulate_markets",
+    "simulate_search",
     "simulate_shopping",
 ]

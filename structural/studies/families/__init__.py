@@ -2,4 +2,12 @@
 
 from structural.studies.families import auctions, choice, dynamic, forests, markets, shopping
 
-FAMILIES = [module.FAMILY for module in (choice, shopping, markets, dynamic, auctions, forests)]
+FAMILIES = [
+    choice.FAMILY,
+    shopping.FAMILY,
+    markets.FAMILY,
+    dynamic.FAMILY,
+    auctions.FAMILY,
+    auctions.POSITION_FAMILY,
+    forests.FAMILY,
+]
