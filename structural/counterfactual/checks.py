@@ -6,7 +6,6 @@ import pandas as pd
 from structural.counterfactual.plan import Plan
 from structural.counterfactual.quantities import market_totals
 from structural.counterfactual.setting import Setting
-from structural.demand.market import item_codes
 from structural.demand.protocol import LOVERS_FOR_PRICES
 from structural.errors import ConvergenceError, listing
 from structural.results.result import Finding
@@ -86,7 +85,7 @@ def review_surplus(
 
 def extrapolation_findings(prices: np.ndarray, converged: np.ndarray, setting: Setting) -> list[Finding]:
     observed = setting.observed
-    codes, labels = item_codes(observed.items)
+    codes, labels = setting.item_codes(observed.items)
     low = pd.Series(np.where(observed.available, observed.prices, np.inf).min(axis=0)).groupby(codes).transform("min")
     high = pd.Series(np.where(observed.available, observed.prices, -np.inf).max(axis=0)).groupby(codes).transform("max")
     solved, prices = converged[:, setting.market_of(observed)], prices[:, : codes.size]

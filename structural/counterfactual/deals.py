@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from structural.counterfactual.ownership import checked_stake, profit_weights
+from structural.counterfactual.ownership import Stake, checked_stake, profit_weights
 from structural.counterfactual.plan import Affine, ByItem, Plan, number
 from structural.counterfactual.scenarios import Scenario, spread
 from structural.errors import DataError, listing, show
@@ -120,7 +120,8 @@ class PartialOwnership(Deal):
 
 def _pool_stakes(plan: Plan, parties: list[int]) -> None:
     """Stakes between the parties vanish, and those that they hold in others pass to the merged firm."""
-    firms, pooled = plan.require_supply("Merger"), {}  # type: ignore[var-annotated]
+    firms = plan.require_supply("Merger")
+    pooled: dict[tuple[int, int], Stake] = {}
     if held := [firms[target] for holder, target in plan.stakes if target in parties and holder not in parties]:
         raise DataError(
             f"A third firm holds a stake in {listing(held)}, and a merger does not say what becomes of it. Set it to 0 "
@@ -129,5 +130,5 @@ def _pool_stakes(plan: Plan, parties: list[int]) -> None:
     for (holder, target), stake in plan.stakes.items():
         if target not in parties:
             key = (parties[0] if holder in parties else holder, target)
-            pooled[key] = stake._make(np.add(stake, pooled.get(key, 0.0)))
+            pooled[key] = Stake(*np.add(stake, pooled.get(key, 0.0)))
     plan.stakes = pooled

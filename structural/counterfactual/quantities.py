@@ -4,7 +4,6 @@ import numpy as np
 
 from structural.counterfactual.plan import Plan
 from structural.counterfactual.setting import Setting
-from structural.demand.market import item_codes
 from structural.results.outcome import ALL, Quantity
 
 
@@ -24,7 +23,7 @@ def collect(
     products, market_of = offered & market.inside, setting.market_of(market)
 
     def by_item(levels: np.ndarray, kept: np.ndarray) -> Quantity:
-        codes, labels = item_codes(plan.labels[kept])
+        codes, labels = setting.item_codes(plan.labels[kept])
         values = _with_change(levels if kept.all() else levels[..., kept])
         np.copyto(values, np.nan, where=~converged[:, None, market_of[kept]])
         return Quantity(

@@ -24,7 +24,6 @@ from structural.counterfactual.running import rules_for, run
 from structural.counterfactual.setting import Setting
 from structural.counterfactual.simulation import Arrays, Inputs, Rules, calibrated, concentration, settle, worlds
 from structural.counterfactual.supply import Bertrand
-from structural.demand.market import item_codes
 from structural.demand.protocol import Demand
 from structural.demand.responses import bertrand_markups
 from structural.errors import DataError
@@ -133,7 +132,7 @@ def merger_screens(
         _screen, Setting.of(fit, demand, at, outside_share, None, one_price=True), deals, supply, draws, seed, progress
     )
     raw, touched = solved.raw, solved.raw["touched"][0]
-    codes, items = item_codes(solved.plan.labels[touched])
+    codes, items = solved.setting.item_codes(solved.plan.labels[touched])
 
     def means(name: str) -> np.ndarray:
         return solved.means(raw[name][:, touched], solved.market_of[touched], codes)
@@ -170,7 +169,7 @@ def pass_through(
     setting = Setting.of(fit, demand, at, outside_share, None, one_price=True)
     solved = _Solved(_pass_through, setting, (), supply, draws, seed, progress)
     market = solved.plan.baseline.market
-    codes, items = item_codes(market.items)
+    codes, items = setting.item_codes(market.items)
     first, second = (
         np.divmod(np.arange(codes.size**2), codes.size) if setting.markets is None else setting.markets.pairs
     )
@@ -196,7 +195,7 @@ class _Solved:
         progress: bool,
     ) -> None:
         setting, self.plan, costs, assumptions = prepare(setting, deals, supply or Bertrand())
-        parameters = setting.fit.parameter_draws(draws, seed)
+        self.setting, parameters = setting, setting.fit.parameter_draws(draws, seed)
         self.raw = run(
             function, rules_for(setting, self.plan, parameters), parameters, setting, self.plan, costs, progress
         )

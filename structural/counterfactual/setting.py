@@ -12,7 +12,7 @@ import pandas as pd
 from structural.counterfactual.plan import number
 from structural.counterfactual.simulation import calibrated
 from structural.counterfactual.supply import item_values
-from structural.demand.market import Market
+from structural.demand.market import Market, item_codes
 from structural.demand.markets import Markets
 from structural.demand.protocol import Demand, DemandFit
 from structural.errors import DataError, show
@@ -93,6 +93,9 @@ class Setting:
     @property
     def recorded_firms(self) -> np.ndarray | None:
         return None if self.markets is None else self.markets.firms
+
+    def item_codes(self, items: Any) -> tuple[np.ndarray, tuple[Any, ...]]:
+        return item_codes(items, () if self.markets is None else self.markets.items)
 
     def market_of(self, market: Market) -> np.ndarray:
         """For each of its items, the position of the market that it is in."""

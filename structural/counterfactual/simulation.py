@@ -40,7 +40,7 @@ class Inputs(NamedTuple):
     outside_share: Any
 
 
-def calibrated(demand: Any, parameters: Any, market: Market, outside_share: Array | None) -> Any:
+def calibrated(demand: Any, parameters: Any, market: Market, outside_share: Any) -> Any:
     if hasattr(demand, "calibrate"):
         parameters = demand.calibrate(parameters, market)
     return parameters if outside_share is None else demand.with_outside(parameters, market, outside_share)

@@ -73,7 +73,8 @@ class Bertrand:
             raise DataError(f"{listing(pd.unique(items[both]))} has both a cost and a margin. Give one.")
         if (impossible := margins > 1).any():
             raise DataError(
-                f"margins= are fractions of price, so 0.3 is 30%; that of {listing(pd.unique(items[impossible]))} is not."
+                f"margins= are fractions of price, so 0.3 is 30%; that of {listing(pd.unique(items[impossible]))} is "
+                "not."
             )
         return np.where(np.isnan(margins), costs, market.prices[0] * (1 - margins))
 

@@ -143,9 +143,10 @@ class Market:
         return f"Market of {listing(self.items, 10)}, with {self.weights.shape[0]:,} consumer types"
 
 
-def item_codes(items: Sequence[Any]) -> tuple[np.ndarray, tuple[Any, ...]]:
-    """Each item's position among the distinct labels, and those labels in order of appearance."""
-    codes = {item: code for code, item in enumerate(dict.fromkeys(items))}
+def item_codes(items: Sequence[Any], order: Sequence[Any] = ()) -> tuple[np.ndarray, tuple[Any, ...]]:
+    """Each item's position among the distinct labels, and those labels: in `order`, then in order of appearance."""
+    present = dict.fromkeys(items)
+    codes = {item: code for code, item in enumerate(dict.fromkeys([*filter(present.__contains__, order), *present]))}
     return np.fromiter(map(codes.__getitem__, items), int, len(items)), tuple(codes)
 
 

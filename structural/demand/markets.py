@@ -36,6 +36,7 @@ class Markets:
     """Separate markets of one economy.
 
     Attributes:
+        items: The distinct labels of the items, in the order in which results show them.
         rows: Every market's items end to end, as one `Market` with one type. An item's label recurs.
         market_of_row: Positions in `labels`.
         weights: `[market, consumer]`, ending in zeros where a market has fewer consumers than the largest.
@@ -44,6 +45,7 @@ class Markets:
     """
 
     labels: pd.Index
+    items: tuple[Any, ...]
     rows: Market
     market_of_row: np.ndarray
     weights: np.ndarray
@@ -94,7 +96,9 @@ class Markets:
             np.searchsorted(kept, self.market_of_row[rows]),
             None if self.firms is None else self.firms[rows],
         )
-        return Markets(self.labels[kept], part, market_of_row, self.weights[kept], consumers, self.sizes[kept], firms)
+        return Markets(
+            self.labels[kept], self.items, part, market_of_row, self.weights[kept], consumers, self.sizes[kept], firms
+        )
 
     def stack(self, block: Block, rows: Market | None = None) -> Market:
         """The block's markets along a first axis. What all consumers share has one row, and padding is unavailable.

@@ -90,7 +90,9 @@ def build_markets(
         items=tuple(data.items[data.item_of_row].tolist())
     )
     consumers = dict(zip(names, [*agents.nodes, *agents.values], strict=True))
-    return Markets(data.markets, rows, data.market_of_row, agents.weights, consumers, data.sizes, firms), agents
+    return Markets(
+        data.markets, tuple(data.items.tolist()), rows, data.market_of_row, agents.weights, consumers, data.sizes, firms
+    ), agents
 
 
 def _share_features(
@@ -111,7 +113,8 @@ def _share_features(
 
 
 def _micro_features(moments: Sequence[MicroMoment], data: MarketData) -> dict[str, np.ndarray]:
-    features, binder = {}, Binder(data.frame, data.locate)
+    features: dict[str, np.ndarray] = {}
+    binder = Binder(data.frame, data.locate)
     for index, moment in enumerate(moments):
         terms = [_one_term(binder, text) for text in (moment.among, moment.times)]
         among, times = term_matrix(terms, binder.encoding, data.frame, data.locate).T
@@ -173,7 +176,8 @@ def _check(specification: Specification, data: MarketData) -> None:
         unnamed := [c for c in specification.encoding.numeric if spelling(c) in ("price", "prices")]
     ):
         raise DataError(
-            f"The formula uses {unnamed[0]!r}, which would be taken for an exogenous feature. Name it with price= in MarketData."
+            f"The formula uses {unnamed[0]!r}, which would be taken for an exogenous feature. Name it with price= in "
+            "MarketData."
         )
     if specification.costs is None:
         return

@@ -67,7 +67,7 @@ def price_findings(moments: Moments, point: np.ndarray) -> list[Finding]:
     ):
         if layout.involves_price(term):
             after, before = (
-                evaluate(term.expression, features | {layout.price: at}, np) for at in (prices + step, prices)
+                evaluate(term.expression, features | {str(layout.price): at}, np) for at in (prices + step, prices)
             )
             change += coefficient * (after - before)
     lovers = (markets.weights * (change >= 0)).sum(axis=1) / markets.weights.sum(axis=1)

@@ -177,8 +177,9 @@ class MarketData:
         repeated = np.append(False, (np.diff(self.market_of_row) == 0) & (np.diff(self.item_of_row) == 0))
         if repeated.any():
             raise DataError(
-                f"An item may appear once in a market, but {listing(self.items[np.unique(self.item_of_row[repeated])])} "
-                f"recur in {self.locate(repeated)}. Add such rows up, or give market= a column that tells them apart."
+                "An item may appear once in a market, but "
+                f"{listing(self.items[np.unique(self.item_of_row[repeated])])} recur in {self.locate(repeated)}. Add "
+                "such rows up, or give market= a column that tells them apart."
             )
 
     def _check_shares(self) -> None:

@@ -53,14 +53,15 @@ class Effects:
             costs, lovers, _ = self._run(_costs, vectors)
             if (senseless := lovers > LOVERS_FOR_PRICES).any():
                 warn(
-                    f"In {senseless.any(axis=1).sum():,} of {len(vectors):,} draws, over {LOVERS_FOR_PRICES:.0%} of some "
-                    "market's consumers like higher prices. Its prices cannot be optimal, so its costs are NaN there. "
-                    "Make the price coefficient '-lognormal'."
+                    f"In {senseless.any(axis=1).sum():,} of {len(vectors):,} draws, over {LOVERS_FOR_PRICES:.0%} of "
+                    "some market's consumers like higher prices. Its prices cannot be optimal, so its costs are NaN "
+                    "there. Make the price coefficient '-lognormal'."
                 )
             costs = np.where(senseless[:, self.markets.market_of_row], np.nan, costs)
             if len(vectors) == 1 and (odd := (costs[0] < 0) | (costs[0] > self.markets.rows.prices[0])).any():
                 warn(
-                    f"Marginal costs are negative or above the price in {data.locate(odd)}: demand is too inelastic there."
+                    f"Marginal costs are negative or above the price in {data.locate(odd)}: demand is too inelastic "
+                    "there."
                 )
             return costs
 
@@ -85,9 +86,8 @@ class Effects:
     def _matrix(self, quantity: str, axes: tuple[str, str], function: Callable[..., Any]) -> Table:
         """Each cell is a mean over the markets that offer both of its items."""
         self._require_price()
-        (codes, items), (first, second) = item_codes(self.markets.rows.items), self.markets.pairs
+        (codes, items), (first, second) = item_codes(self.markets.rows.items, self.markets.items), self.markets.pairs
         cells, groups = np.unique(codes[first] * len(items) + codes[second], return_inverse=True)
-        order = pd.Index(items).argsort()
 
         def values(vectors: np.ndarray) -> np.ndarray:
             what = f"A table of {len(items):,} x {len(items):,} items for {len(vectors):,} draws"
@@ -97,10 +97,10 @@ class Effects:
             by_row, _, by_pair = self._run(function, vectors)
             table = np.full((len(vectors), len(items) ** 2), np.nan)
             table[:, cells] = group_means(by_pair, groups)
-            table = table.reshape(-1, len(items), len(items))[:, order[:, None], order]
-            return np.dstack([table, group_means(by_row, codes)[:, order]]) if len(by_row) else table
+            table = table.reshape(-1, len(items), len(items))
+            return np.dstack([table, group_means(by_row, codes)]) if len(by_row) else table
 
-        point, labels = values(self.point)[0], pd.Index(items)[order]
+        point, labels = values(self.point)[0], pd.Index(items)
         columns = labels if point.shape[1] == len(items) else pd.Index([*labels, OUTSIDE])
         return Table.of(
             quantity, pd.DataFrame(point, labels.rename(axes[0]), columns.rename(axes[1])), lambda: values(self.draws())

@@ -11,7 +11,7 @@ import xarray as xr
 
 from structural.demand.market import Market
 from structural.demand.markets import Markets
-from structural.errors import DataError, listing, require_count
+from structural.errors import DataError, listing, require_count, show
 from structural.inference.fits import Fit, subsample
 from structural.markets.agents import has_nodes
 from structural.markets.binding import build_markets
@@ -110,7 +110,8 @@ class BLPFit(Fit):
         if (unknown := places < 0).any():
             raise DataError(
                 f"The fitted data lack the market and item of {new.locate(unknown)}, so their unobserved quality is "
-                "unknown. Add an item with cf.Introduce, or pass markets with shares of their own to cf.evaluate as at=."
+                "unknown. Add an item with cf.Introduce, or pass markets with shares of their own to cf.evaluate as "
+                "at=."
             )
         rows, layout = self._markets.rows, self.specification
 
@@ -155,7 +156,8 @@ class BLPFit(Fit):
         markets = self.markets(data)
         if len(markets.labels) > 1:
             raise DataError(
-                f"This needs one market, and there are {len(markets.labels):,}. Name one with at=, such as {listing(markets.labels, 1).removesuffix(', ...')}."
+                f"This needs one market, and there are {len(markets.labels):,}. Name one with at=, such as "
+                f"{show(markets.labels[0])}."
             )
         return markets.one(0)
 

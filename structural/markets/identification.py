@@ -66,8 +66,9 @@ def strength_findings(moments: Moments, strength: pd.DataFrame) -> list[Finding]
     findings = []
     if len(weak := conditional[~tastes & (conditional < _WEAK)]):
         message = (
-            f"The instruments are weak for {listing(weak.index)} (first-stage F as low as {weak.min():.1f}; {_WEAK:g} is "
-            "needed), so estimates may be biased and intervals too narrow. Find stronger ones, such as cost shifters."
+            f"The instruments are weak for {listing(weak.index)} (first-stage F as low as {weak.min():.1f}; {_WEAK:g} "
+            "is needed), so estimates may be biased and intervals too narrow. Find stronger ones, such as cost "
+            "shifters."
         )
         findings.append(Finding(message, problem=True))
     elif (~tastes).any():

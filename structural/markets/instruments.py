@@ -22,7 +22,7 @@ from structural.tables.formulas import Binder
 
 
 def blp_instruments(data: MarketData, formula: str) -> pd.DataFrame:
-    """Sums of each term over the market's other items of the same firm, `own_sum[...]`, and of rivals, `rival_sum[...]`.
+    """Each term's sum over the firm's other items in the market, `own_sum[...]`, and its rivals', `rival_sum[...]`.
 
     The formula's intercept gives the numbers of such items. Without `firm=` every other item is a rival. Columns that
     are the same in every row are left out. Add the result with `data.with_instruments`.
@@ -139,7 +139,7 @@ def _totals(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _neighbours(values: np.ndarray, reach: np.ndarray, groups: np.ndarray) -> Iterator[np.ndarray]:
-    """For each column, how many other rows of the group lie within `reach`. Complex numbers sort by group, then value."""
+    """By column, how many other rows of the group lie within `reach`. Complex numbers sort by group, then value."""
     for column, width in zip(values.T, reach, strict=True):
         keys = groups + 1j * column
         ordered = np.sort(keys)

@@ -175,7 +175,8 @@ class Moments:
         if (lonely := ~(nest_members(layout, features[NEST][0]) * features[LOG_WITHIN]).any(axis=1)).any():
             names = listing([layout.names[place] for place in layout.places["lambdas"][lonely]])
             raise DataError(
-                f"No market has two items in the nest of {names}, so it cannot be estimated. Use wider nests, or shared=True."
+                f"No market has two items in the nest of {names}, so it cannot be estimated. Use wider nests, or "
+                "shared=True."
             )
         if layout.log_costs and layout.costs is not None and (free := self.markets.rows.prices[0] <= 0).any():
             raise DataError(f"log_costs=True needs positive prices, but they are not in {self.data.locate(free)}.")

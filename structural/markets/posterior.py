@@ -133,11 +133,11 @@ def _implied_moments(data: ModelData, searched: Array) -> Array:
             [(row[:, None] * basis).sum(axis=0) for row, basis in zip(rows, bases, strict=True)]
         ), micro
 
-    sums, totals = 0.0, 0.0
+    sums = totals = jnp.zeros(())
     for markets, bases, counted in data.stacks:
         by_market = jax.lax.map(lambda batch: jax.vmap(one)(*batch), (markets, bases))
         sums, totals = sums + by_market[0].sum(axis=(0, 1)), totals + jnp.tensordot(counted, by_market[1], 2)
-    return jnp.concatenate([sums, totals[0] / totals[1] - data.surveyed])  # type: ignore[index]
+    return jnp.concatenate([sums, totals[0] / totals[1] - data.surveyed])
 
 
 def _stacks(moments: Moments) -> list[Any]:
@@ -199,7 +199,7 @@ def _replacements(layout: Specification, replaced: Mapping[str, Any], defaults: 
     """A variable's name, such as `sd`, replaces each of its rows; a single row then overrides it."""
     place_of = {name: place for place, name in enumerate(layout.names) if not name.startswith("corr[")}
     targets = {v.name: v.rows for v in layout.variables if v.name != "corr"} | {row: [row] for row in place_of}
-    found = {}
+    found: dict[int, Any] = {}
     for key, prior in sorted(replaced.items(), key=lambda pair: pair[0] in place_of):
         if key == "corr" and len(place_of) < layout.size:
             continue

@@ -131,10 +131,11 @@ class Outcome(Result):
 
     def _changes(self, names: list[str], level: float, relative: bool) -> pd.DataFrame:
         rows, index = [], []
+        levelless = ("consumer_surplus", "welfare") if "consumer_surplus" in self.quantities else ()
         for name in names:
             values = self.quantities[name].by_draw
             if relative:
-                meaningful = (values[:, 0] > 0) & (name not in ("consumer_surplus", "welfare"))
+                meaningful = (values[:, 0] > 0) & (name not in levelless)
                 values[:, 2] /= np.where(meaningful, values[:, 0], np.nan)
             bounds = quantiles(values[:, 2], tails(level)) * (1.0 if self.has_draws else np.nan)
             rows.append(np.vstack([quantiles(values, 0.5), bounds]).T)
