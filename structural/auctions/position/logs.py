@@ -61,6 +61,12 @@ class SearchLog:
         self.scores = positive_numbers(column(score), self.locate)
         self.positions = self._positions(column(position))
         self.clicks = self._clicks(column(clicks))
+        # In one fixed order, sums round alike and so a seed repeats, however the rows were sorted.
+        order = np.argsort(self.query * len(self.advertisers) + self.advertiser, kind="stable")
+        self.query, self.advertiser, self.scores, self.positions, self.clicks = (
+            part[order] for part in (self.query, self.advertiser, self.scores, self.positions, self.clicks)
+        )
+        self.locate = unit_locator(query, self.query, labels)
 
     def __repr__(self) -> str:
         return f"SearchLog({self.queries:,} queries, {len(self.advertisers)} advertisers, {self.query.size:,} rows)"
@@ -101,7 +107,7 @@ class SearchLog:
     def entrants(self) -> np.ndarray:
         """Each query's advertisers in order, padded with their number. Like queries are next to one another."""
         count = len(self.advertisers)
-        query, advertiser = np.divmod(np.sort(self.query * count + self.advertiser), count)
+        query, advertiser = self.query, self.advertiser
         sizes = np.bincount(query)
         table = np.full((self.queries, sizes.max()), count, np.int16)
         table[query, np.arange(query.size) - (np.cumsum(sizes) - sizes)[query]] = advertiser

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy import sparse
 
 from structural.auctions.sealed.ranks import rank_at
@@ -92,9 +93,12 @@ def resampled_ranks(
     members = sparse.csc_array((np.ones(bins.size, np.float32), (bins, owners)), (ends[-1], auction.max() + 1))
     require_memory(4 * draws * ends[-1], f"{draws:,} bootstrap draws", "Ask for fewer draws.")
     totals, step = np.zeros((ends[-1], draws)), max(1, 2**18 // draws)
-    for start in range(0, members.shape[1], step):
-        block = members[:, start : start + step]
-        totals += block @ rng.standard_exponential((block.shape[1], draws), np.float32)
+    # Each auction reads its weights from its own place in one stream. Within a draw they are independent, and
+    # copying them is several times quicker than drawing them.
+    windows = sliding_window_view(rng.standard_exponential(members.shape[1] + 2**16 + draws, np.float32), draws)
+    places = rng.choice(len(windows), members.shape[1], replace=False)
+    for start in range(0, places.size, step):
+        totals += members[:, start : start + step] @ windows[places[start : start + step]]
     # The top bin takes the extra spacing that n bids leave among n + 1.
     totals[ends - 1] += rng.standard_exponential((ends.size, draws))
     return [(np.cumsum(part, axis=0)[:-1] / part.sum(axis=0)).T for part in np.split(totals, ends[:-1])]

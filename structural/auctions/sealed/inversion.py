@@ -70,6 +70,8 @@ def implied_values(sample: Sample, quantiles: BidQuantiles, entries: list[Entry]
 
 
 def _markdowns(bids: Curves, reach: Curves, counts: np.ndarray, total: int, sizes: np.ndarray) -> Curves:
+    if counts.size == 1:
+        return reach / (total - 1)
     markdowns = np.empty_like(bids)
     tops = bids[..., -1:]
     # A rival's top bid is known only to within the span of its last few, and its density there is an extrapolation.

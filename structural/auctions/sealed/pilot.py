@@ -21,6 +21,8 @@ from structural.auctions.sealed.sieve import BASIS, CELL_TERMS, SITES, Bidding, 
 from structural.inference.starts import Gaussian
 
 _ITERATIONS = 60
+# Where bids pile up, their order statistics are far from normal, and must not be trusted to many digits.
+_LEAST_SLOPE = 0.05
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,9 @@ class _Problem:
             return np.full(cell.edges.size, self.width)
         ahead, behind = (np.clip(np.arange(cell.edges.size) + step, 0, cell.edges.size - 1) for step in (3, -3))
         bids = cell.bids[cell.edges]
-        return np.maximum((bids[ahead] - bids[behind]) / (cell.ranks[ahead] - cell.ranks[behind]), 0.02 * self.width)
+        return np.maximum(
+            (bids[ahead] - bids[behind]) / (cell.ranks[ahead] - cell.ranks[behind]), _LEAST_SLOPE * self.width
+        )
 
     def _whiten(self) -> None:
         """Order statistics, divided by the bid's slope, are a Brownian bridge, whose innovations are independent."""
@@ -140,7 +144,8 @@ class _Problem:
         """Move halfway to the fitted slopes, since the full step can cycle."""
         pairs = zip(self.slopes, self.bidding, self.curve(vector), strict=True)
         self.slopes = [
-            np.sqrt(old * np.maximum(bidding.slopes @ curve, 1e-4 * self.width)) for old, bidding, curve in pairs
+            np.sqrt(old * np.maximum(bidding.slopes @ curve, _LEAST_SLOPE * self.width))
+            for old, bidding, curve in pairs
         ]
         self._whiten()
 
