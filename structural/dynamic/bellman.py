@@ -83,9 +83,7 @@ def _newton(chain: Chain, agent: Agent, start: States) -> tuple[States, System]:
         log_sum, policy, _ = respond(chain, agent, agent.utility, values)
         shortfall = log_sum - agent.discount * values[0] - values
         system = System.of(chain, agent.moves, policy, agent.discount)
-        error = (jnp.abs(shortfall) / (1 + jnp.abs(values).max())).max()
-        # A maximum can skip a NaN on some backends, and a sum cannot.
-        error = error + 0 * shortfall.sum()
+        error = jnp.sqrt(shortfall @ shortfall / (values.size + values @ values))
         return values + system.invert(shortfall, tolerance=1e-4), (policy, system.factors), error, count + 1
 
     first = (start, (jnp.zeros_like(agent.utility), chain.blank_factors()), jnp.asarray(jnp.inf, start.dtype), 0)

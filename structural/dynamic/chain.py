@@ -6,6 +6,7 @@ to the first state. Unlike `I - discount * P`, it stays well conditioned as the 
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,9 +14,10 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from structural.dynamic.laws import Rows, entries_of
-from structural.numerics.envelope import Envelope, Length, cheapest_ordering, get, sum_by
+from structural.numerics.envelope import Envelope, cheapest_ordering
+from structural.numerics.indexing import get
 from structural.numerics.memory import require_memory
-from structural.numerics.sweeps import Sweeps, iterate
+from structural.numerics.sweeps import Factors, Length, Sweeps, iterate, sum_by
 
 States = Float[Array, " state"]
 Cells = Float[Array, "action state"]
@@ -34,33 +36,43 @@ class Links(NamedTuple):
 
     cells: Int[Array, " link"]
     entries: Int[Array, " link"]
-    nodes: Length
     solver: Envelope | Sweeps
 
 
 class Chain(NamedTuple):
-    """The arrays of `Rows`. Without `links`, the moves are held and solved as a dense matrix."""
+    """The arrays of `Rows`. Without `links`, the moves are held and solved as a dense matrix.
+
+    Rows of about one length are padded into a table with a column for each, which needs no `owners`.
+    """
 
     available: Bool[Array, "action state"]
     row_of: Int[Array, "action state"]
-    owners: Int[Array, " entry"]
-    targets: Int[Array, " entry"]
-    weights: Array
-    outcomes: Int[Array, "law entry"]
+    owners: Int[Array, " entry"] | None
+    targets: Int[Array, "*entry"]
+    weights: Float[Array, "*entry"]
+    outcomes: tuple[Int[Array, "*entry"], ...]
     rows: Length
     links: Links | None
 
     @classmethod
     def of(cls, rows: Rows, available: np.ndarray) -> "Chain":
-        size, count = available.shape[1], Length(rows.starts.size - 1)
-        arrays = [rows.owners, rows.targets, rows.weights, rows.outcomes]
+        size, count, owners = available.shape[1], rows.starts.size - 1, rows.owners
+        arrays: list[Any] = [owners, rows.targets, rows.weights, tuple(rows.outcomes)]
         if (links := _links(rows, available)) is None:
             floats = 4.0 * (count + available.size) * size
             require_memory(floats, f"Dense transitions among {size:,} states", "Use a coarser grid.")
             if not rows.outcomes.size:
-                matrix = np.bincount(rows.owners * np.int64(size) + rows.targets, rows.weights, count * size)
-                arrays = [rows.owners[:0], rows.targets[:0], matrix.reshape(count, size), rows.outcomes[:, :0]]
-        return cls._make([available, rows.row_of, *arrays, count, links])
+                matrix = np.bincount(owners * np.int64(size) + rows.targets, rows.weights, count * size)
+                arrays = [None, owners[:0], matrix.reshape(count, size), ()]
+        elif (width := np.diff(rows.starts).max()) * count <= 2 * owners.size:
+            slots = np.append((np.arange(owners.size) - rows.starts[owners]) * count + owners, width * count)
+
+            def table(values: np.ndarray) -> np.ndarray:
+                return np.bincount(slots[:-1], values, slots[-1]).astype(values.dtype).reshape(width, count)
+
+            arrays = [None, *jax.tree.map(table, arrays[1:])]
+            links = links._replace(entries=slots.astype(np.int32)[links.entries])  # type: ignore[arg-type]
+        return cls._make([available, rows.row_of, *arrays, Length(count), links])
 
     @property
     def size(self) -> int:
@@ -71,7 +83,7 @@ class Chain(NamedTuple):
         moves = self.weights
         for outcomes in self.outcomes:
             moves = moves * get(estimated, outcomes)
-        if self.links is None and moves.ndim == 1:
+        if self.links is None and self.owners is not None:
             return jnp.zeros((int(self.rows), self.size), moves.dtype).at[self.owners, self.targets].add(moves)
         return moves
 
@@ -79,22 +91,23 @@ class Chain(NamedTuple):
         """The mean of next period's `values` after each action in each state."""
         if self.links is None:
             return get(moves @ values, self.row_of)
-        return get(sum_by(self.owners, moves * get(values, self.targets), int(self.rows)), self.row_of)
+        parts = moves * get(values, self.targets)
+        return get(
+            parts.sum(axis=0) if self.owners is None else sum_by(self.owners, parts, int(self.rows)), self.row_of
+        )
 
     def advance(self, moves: Array, mass: Cells) -> States:
         """Where the `mass` that takes each action in each state is next period."""
         by_row = sum_by(self.row_of, mass, int(self.rows))
         if self.links is None:
             return by_row @ moves
-        return sum_by(self.targets, moves * get(by_row, self.owners), self.size)
+        return sum_by(self.targets, moves * (by_row if self.owners is None else get(by_row, self.owners)), self.size)
 
     def blank_factors(self) -> Any:
         """Zeros in the shape of a `System`'s factors, to start a loop with."""
         if self.links is None:
             return jnp.zeros((self.size, self.size)), jnp.zeros(self.size, np.int32)
-        if isinstance(solver := self.links.solver, Envelope):
-            return jnp.zeros(int(solver.length))
-        return jnp.zeros(int(solver.size)), jnp.zeros(solver.entries.size)
+        return Factors(jnp.zeros(len(self.links.solver.steps)), jnp.zeros(int(self.links.solver.size)))
 
 
 class System(NamedTuple):
@@ -142,8 +155,8 @@ class System(NamedTuple):
     def _apply(self, right: States, transposed: bool) -> States:
         if (links := self.chain.links) is None:
             return lu_solve(self.factors, right, trans=int(transposed))
-        padded = lax.pad(right, np.zeros((), right.dtype), [(0, links.nodes - right.size, 0)])
-        return links.solver.solve(self.factors, padded, transposed=transposed)[: right.size]
+        padded = lax.pad(right, np.zeros((), right.dtype), [(0, links.solver.size - right.size, 0)])
+        return self.factors.solve(links.solver.steps, padded, transposed=transposed)[: right.size]
 
 
 def long_run(chain: Chain, moves: Array, policy: Cells, mass: States) -> States:
@@ -193,4 +206,4 @@ def _links(rows: Rows, available: np.ndarray) -> Links | None:
         return None
     is_direct = direct_cost <= _ITERATIVE_COST * origins.size
     solver = Envelope.of(ordering, origins, ends) if is_direct else Sweeps.of(natural, origins, ends)
-    return Links._make([link_cells, link_entries, Length(natural.size), solver])
+    return Links._make([link_cells, link_entries, solver])

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import logit
 
 from structural.dynamic.first_stage import FirstStage
-from structural.dynamic.objective import Criterion, Objective, constrain
+from structural.dynamic.objective import Criterion, Given, Objective, constrain
 from structural.dynamic.parameters import Priors, Values, flatten, sample_parameters
 from structural.dynamic.program import ModelData, dynamic_model
 from structural.dynamic.specification import Tally
@@ -79,31 +79,20 @@ class Estimation:
 
 
 def by_likelihood(data: ModelData, tally: Tally, settings: DynamicSettings, start: Mapping[str, Any]) -> Estimation:
-    specification, prior = tally.specification, Program.of(sample_parameters, data.priors)
+    specification, evidence, count = tally.specification, tally.specification.evidence, settings.chains * settings.kept
+    priors, prior = data.priors, Program.of(sample_parameters, data.priors)
     require_room_for_draws(settings, prior.size)
-    fractions, count = logit(specification.evidence.fractions), settings.chains * settings.kept
-    is_full = settings.likelihood == "full" and bool(fractions.size)
-    criterion = Criterion(prior, prior.size - fractions.size * (not is_full), settings.method != "mle", is_full)
-    stage = FirstStage.of(tally) if criterion.pseudo else None
-    state = data.start if stage is None else np.stack([stage.as_policy(stage.log_policy)] * len(data.start))
-    objective = Objective(criterion, data, tally, fractions[:0] if is_full else fractions, state)
-    values_at = _constrainer(prior, data.priors, 1 + prior.size + count)
+    stage = None if settings.method == "mle" else FirstStage.of(tally)
+    given = Given(log_policy=None if stage is None else np.stack([stage.as_policy(stage.log_policy)] * len(data.start)))
+    if settings.likelihood != "full" and evidence.size:
+        data, given = data._replace(priors=priors._replace(sticks=None)), given._replace(moves=evidence.frequencies)
+    objective = Objective(Criterion(Program.of(sample_parameters, data.priors)), data, tally, given)
+    values_at = _constrainer(prior, priors, 1 + prior.size + count)
 
-    point, findings = first_point(objective, start, settings, fractions)
-    if stage is not None:
-        point, steps, found = _take_policy_steps(objective, point, settings)
-        findings += [
-            Finding(f"The first stage is a logit on polynomials of degree {stage.degree} in the state."),
-            found,
-        ]
-    optimum = _maximum(objective, point, settings)
-    if stage is not None and steps == 1 and specification.layout.types == 1:
-        latest = objective.latest
-        optimum = dataclasses.replace(
-            optimum, products=objective.products(latest.scores + stage.influence(latest.by_policy))
-        )
+    point, findings = first_point(objective, start, settings)
+    optimum = _maximum(objective, point, settings) if stage is None else _iterate(objective, stage, point, settings)
     covariance, inverse, notes = _covariances(objective, optimum, settings)
-    point = np.append(optimum.maximum.point, objective.held)
+    point = np.append(optimum.maximum.point, [] if given.moves is None else logit(evidence.fractions))
     reference = values_at(point[None]) if specification.layout.types > 1 else {}
 
     def report(positions: np.ndarray) -> np.ndarray:
@@ -120,14 +109,13 @@ def by_likelihood(data: ModelData, tally: Tally, settings: DynamicSettings, star
 def by_posterior(data: ModelData, tally: Tally, settings: Settings, start: Mapping[str, Any]) -> Estimation:
     specification, prior = tally.specification, Program.of(sample_parameters, data.priors)
     require_room_for_draws(settings, prior.size)
-    criterion = Criterion(prior, prior.size, with_moves=True, with_prior=True)
-    objective = Objective(criterion, data, tally, np.zeros(0), data.start)
+    objective = Objective(Criterion(prior, with_prior=True), data, tally, Given())
     values_at = _constrainer(prior, data.priors, settings.chains * settings.kept)
-    point, findings = first_point(objective, start, settings, logit(specification.evidence.fractions))
+    point, findings = first_point(objective, start, settings)
     with progress_bar("Finding the mode", None, settings.progress) as bar:
         mode = maximize(objective.curvature, point, max_iterations=200, on_iteration=bar.update)
     root = inverse_root(mode.information)
-    program, data = Program(dynamic_model, prior.sites), data._replace(start=jax.device_put(objective.state))
+    program, data = Program(dynamic_model, prior.sites), jax.device_put(objective.data)
     if settings.method == "svi":
         posterior = fit_svi(program, data, settings, mode.point, np.linalg.norm(root, axis=1))
     else:
@@ -158,33 +146,52 @@ def _constrain_rows(prior: Program, positions: Any, priors: Priors) -> Values:
 
 def _maximum(objective: Objective, start: np.ndarray, settings: Settings) -> Optimum:
     """The checked maximum, with its derivatives taken at the point itself and not one step short of it."""
-    names = objective.criterion.prior.names[: start.size]
-    optimum = maximize_likelihood(objective, start, names, settings)
+    optimum = maximize_likelihood(objective, start, objective.criterion.prior.names, settings)
     value, _, information = objective.curvature(optimum.maximum.point)
     maximum = dataclasses.replace(optimum.maximum, value=value, information=information)
     return dataclasses.replace(optimum, maximum=maximum, products=objective.latest_products())
 
 
+def _iterate(objective: Objective, stage: FirstStage, point: np.ndarray, settings: DynamicSettings) -> Optimum:
+    """The pseudo-likelihood's maximum after its policy steps, with scores that allow for the first stage."""
+    point, steps, moved = _take_policy_steps(objective, point, settings)
+    optimum = _maximum(objective, point, settings)
+    if settings.steps is None and not moved < _SETTLED[settings.method]:
+        raise ConvergenceError(f"The policy steps have not settled after {steps} rounds. Use method='mle'.")
+    # Each further step leaves only the square of the first stage's error, which no longer shows in the variance.
+    if steps == 1 and objective.tally.specification.layout.types == 1:
+        scores = objective.latest.scores + stage.influence(objective.latest.crossed.log_policy)
+        optimum = dataclasses.replace(optimum, products=objective.products(scores))
+    advice = " Leave steps= out, or use method='npl'." * (moved > 2 * _SETTLED["ccp"])
+    message = (
+        f"The first stage is a logit on polynomials of degree {stage.degree} in the state. After {steps} policy "
+        f"step{'s' * (steps > 1)}, another would move the estimates by {moved:.2f} standard errors.{advice}"
+    )
+    problems = [finding for finding in optimum.findings if finding.problem]
+    return dataclasses.replace(optimum, findings=(*problems, Finding(message, bool(advice))))
+
+
 def _take_policy_steps(
     objective: Objective, point: np.ndarray, settings: DynamicSettings
-) -> tuple[np.ndarray, int, Finding]:
-    """Maximise, replace the policy by the best response to it, and repeat (Aguirregabiria and Mira 2002)."""
-    best = maximize(objective.curvature, point)
+) -> tuple[np.ndarray, int, float]:
+    """Maximise, replace the policy by the best response to it, and repeat (Aguirregabiria and Mira 2002).
+
+    Returns the estimates, the steps taken, and how many standard errors one more would move them.
+    """
+    best, last = maximize(objective.curvature, point), settings.steps or _MAX_POLICY_STEPS
     with progress_bar("Policy steps", settings.steps, settings.progress) as bar:
-        for steps in range(1, (settings.steps or _MAX_POLICY_STEPS) + 1):
-            followed, objective.state = objective.state, objective.evaluate(best.point).state
+        for steps in range(1, last + 1):
+            followed = objective.given
+            objective.given = followed._replace(log_policy=objective.evaluate(best.point).behaviour)
             after = maximize(objective.curvature, best.point)
             shift = after.point - best.point
             moved = float(np.sqrt(abs(shift @ after.information @ shift)))
-            bar.update()
-            if steps == settings.steps or (settings.steps is None and moved < _SETTLED[settings.method]):
-                objective.state = followed
-                message = f"After {steps} policy step{'s' * (steps > 1)}, another would move the estimates by "
-                advice = " Leave steps= out, or use method='npl'." * (moved > 2 * _SETTLED["ccp"])
-                return best.point, steps, Finding(f"{message}{moved:.2f} standard errors.{advice}", bool(advice))
+            if steps == last or not after.converged or (settings.steps is None and moved < _SETTLED[settings.method]):
+                break
             best = after
-    _maximum(objective, best.point, settings)
-    raise ConvergenceError(f"The policy steps have not settled after {steps} rounds. Use method='mle'.")
+            bar.update()
+    objective.given = followed
+    return best.point, steps, moved
 
 
 def _covariances(
@@ -199,11 +206,13 @@ def _covariances(
     kind = settings.covariance or ("hessian" if objective.units < max(_ENOUGH_UNITS, 2 * free) else None)
     own, findings = covariance_of(optimum, kind)
     inverse = inverse_information(optimum.maximum.information, np.zeros(free, bool))
-    if not objective.held.size:
+    if objective.given.moves is None:
         return own, inverse, findings
-    own, inverse = (np.pad(block, (0, objective.held.size)) for block in (own, inverse))
-    information = np.pad(-objective.latest.hessian, ((0, objective.held.size), (0, 0)))
-    added = first_stage_covariance(information, np.arange(len(own)) >= free, evidence.covariance())
+    first_stage = evidence.covariance()
+    crossed = objective.latest.crossed.moves * evidence.frequencies @ evidence.log_slopes()
+    own, inverse = (np.pad(block, (0, evidence.size)) for block in (own, inverse))
+    information = np.pad(np.hstack([optimum.maximum.information, -crossed]), ((0, evidence.size), (0, 0)))
+    added = first_stage_covariance(information, np.arange(len(own)) >= free, first_stage)
     if settings.covariance not in ("hessian", "opg"):
         return (
             own + added,

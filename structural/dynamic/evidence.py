@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from scipy import sparse
 
 from structural.errors import ConvergenceError
-from structural.numerics.envelope import get, sum_by
-from structural.numerics.memory import require_memory
+from structural.numerics.indexing import get
+from structural.numerics.sweeps import sum_by
 from structural.storable import storable
 
 _MAX_SWEEPS = 100_000
@@ -132,12 +132,13 @@ class Evidence:
         running = np.cumsum(values)
         return running[np.arange(values.size) + self.later] - running
 
+    def log_slopes(self) -> np.ndarray:
+        """Of each estimated log-probability, in the log-odds of each fraction."""
+        own, outcome = np.flatnonzero(self.later), np.arange(self.groups.size)[:, None]
+        return (outcome == own) - self.fractions * ((outcome >= own) & (self.groups[:, None] == self.groups[own]))
+
     def covariance(self) -> np.ndarray:
         """Of the log-odds of the estimated fractions."""
-        what = f"The covariance of {self.size:,} estimated transition probabilities"
-        require_memory(12.0 * self.groups.size**2, what, "Use a coarser grid, or give the probabilities.")
-        own, outcome = np.flatnonzero(self.later), np.arange(self.groups.size)[:, None]
-        log_slopes = (outcome == own) - self.fractions * ((outcome >= own) & (self.groups[:, None] == self.groups[own]))
         parts = sparse.csr_array((self.frequencies[self.outcomes], (self.events, self.outcomes)))
-        scores = parts @ log_slopes / parts.sum(axis=1)[:, None]
+        scores = parts @ self.log_slopes() / parts.sum(axis=1)[:, None]
         return np.linalg.inv(scores.T * self.counts @ scores)

@@ -10,7 +10,6 @@ import pandas as pd
 from jaxtyping import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to
-from scipy import sparse
 
 from structural.dynamic.parameters import (
     DISCOUNT,
@@ -28,80 +27,87 @@ from structural.errors import ConvergenceError
 from structural.inference.program import Program
 from structural.inference.sampling import Sample, ScoreProducts
 from structural.numerics.compilation import compiled
+from structural.numerics.linear import inverse_root, scaled_eigen
 from structural.numerics.memory import require_memory
 from structural.numerics.precision import to_numpy
 
 
 @dataclass(frozen=True)
 class Criterion:
-    """What is maximised, over the first `free` coordinates of the unconstrained parameters.
-
-    Attributes:
-        pseudo: Whether agents respond to a given policy, and no fixed point is solved.
-        with_moves: Whether the transitions' likelihood is added.
-        with_prior: Whether the log-prior is added.
-    """
+    """What is maximised. The transitions' likelihood is part of it if the `prior` program has sites for them."""
 
     prior: Program
-    free: int
-    pseudo: bool = False
-    with_moves: bool = False
     with_prior: bool = False
 
 
+class Given(NamedTuple):
+    """First-stage estimates. With a `log_policy`, agents respond to it and no fixed point is solved."""
+
+    moves: Any = None
+    log_policy: Any = None
+
+
 class Derivatives(NamedTuple):
-    """`hessian` has a row for each free coordinate, and a column for all. `by_policy` is its block for the policy."""
+    """`crossed` holds how each parameter's slope moves with what is given. `behaviour` is the start of a next round."""
 
     value: Any
     gradient: Any
     hessian: Any
     scores: Any
-    by_policy: Any
-    state: Any
+    crossed: Given
+    behaviour: Any
 
 
 class Objective:
-    """`state` is the policy that a pseudo-likelihood takes as given, or else the last fixed point, as a warm start."""
+    """Each fixed point starts from the last one of the same fit."""
 
     has_slope = False
 
-    def __init__(self, criterion: Criterion, data: ModelData, tally: Tally, held: np.ndarray, state: Any) -> None:
-        types, chain = data.payoffs.layout.types, data.chain
-        floats = (criterion.free + 2) * types * (4 * chain.weights.size * bool(held.size) + 20 * tally.counts.size)
-        require_memory(floats, f"The derivatives in {criterion.free:,} parameters", "Use a coarser grid.")
-        self.criterion, self.data, self.tally, self.held, self.state = criterion, data, tally, held, state
+    def __init__(self, criterion: Criterion, data: ModelData, tally: Tally, given: Given) -> None:
+        size, estimates_moves = criterion.prior.size, bool(tally.specification.evidence.size)
+        floats = (size + 2) * len(data.start) * (4 * data.chain.weights.size * estimates_moves + 20 * tally.counts.size)
+        require_memory(floats, f"The derivatives in {size:,} parameters", "Use a coarser grid.")
+        self.criterion, self.data, self.tally, self.given = criterion, data, tally, given
         self.units = tally.units
         self.sample = Sample(clusters=np.arange(tally.units), clustered_by=tally.moves.panel.unit.name)
-        self._program = compiled(_derivatives, criterion, np.zeros(criterion.prior.size), data, state)
+        self._program = compiled(_derivatives, criterion, np.zeros(size), data, given)
+        observed, sticks = data.observed, data.priors.sticks
+        counts = observed.present if isinstance(observed, Histories) else observed
+        self._counts = np.append(np.asarray(counts), [] if sticks is None else np.asarray(sticks.counts))
         self.latest: Derivatives
 
     def evaluate(self, point: np.ndarray) -> Derivatives:
-        return jax.tree.map(np.asarray, self._program(np.append(point, self.held), self.data, self.state))
+        return jax.tree.map(np.asarray, self._program(point, self.data, self.given))
 
     def slope(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         found = self.evaluate(point)
-        return float(found.value), found.gradient[: point.size]
+        return float(found.value), found.gradient
 
     def curvature(self, point: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         found = self.latest = self.evaluate(point)
-        if not self.criterion.pseudo and np.isfinite(found.state).all():
-            self.state = found.state
-        hessian = found.hessian[:, : point.size]
-        return float(found.value), found.gradient[: point.size], -(hessian + hessian.T) / 2
+        if self.given.log_policy is None and np.isfinite(found.behaviour).all():
+            self.data = self.data._replace(start=found.behaviour)
+        information = -(found.hessian + found.hessian.T) / 2
+        # Far from the peak the likelihood is not concave, and the outer product of the scores is the better guide.
+        if not self.criterion.with_prior and np.isfinite(information).all() and scaled_eigen(information)[0][0] < -1e-6:
+            outer = found.scores * self._counts @ found.scores.T
+            if np.isfinite(outer).all() and np.linalg.norm(found.gradient @ inverse_root(outer)) > 1:
+                information = outer
+        return float(found.value), found.gradient, information
 
     def latest_products(self) -> ScoreProducts:
         return self.products(self.latest.scores)
 
     def products(self, scores: np.ndarray) -> ScoreProducts:
         """From `scores[parameter, term]`. This is the only step whose cost grows with the number of rows."""
-        tally, observed = self.tally, self.data.observed
-        is_mixture = isinstance(observed, Histories)
-        by_unit = [sparse.eye_array(tally.units, observed.present.size) if is_mixture else tally.choices_by_unit]  # type: ignore[union-attr]
-        by_unit += [tally.events_by_unit] if self.criterion.with_moves else []
-        parts = np.split(scores, [by_unit[0].shape[1]], axis=1)
-        sums = sum(table @ part.T for table, part in zip(by_unit, parts, strict=False))
-        counts = np.concatenate([table.sum(axis=0) for table in by_unit])
-        return ScoreProducts(scores * counts @ scores.T, sums.T @ sums)
+        tally, sums = self.tally, np.zeros((self.units, len(scores)))
+        if self.data.priors.sticks is not None:
+            sums += tally.events_by_unit @ scores[:, -tally.events_by_unit.shape[1] :].T
+        if isinstance(self.data.observed, Histories):
+            sums += scores[:, : self.units].T
+        else:
+            sums += tally.choices_by_unit @ scores[:, : tally.counts.size].T
+        return ScoreProducts(scores * self._counts @ scores.T, sums.T @ sums)
 
 
 class LogLikelihood(NamedTuple):
@@ -155,31 +161,25 @@ def constrain(prior: Program, vector: Array, priors: Priors) -> Values:
     return handlers.substitute(sample_parameters, substitute_fn=on_support)(priors)
 
 
-def _derivatives(criterion: Criterion, vector: Array, data: ModelData, state: Array) -> Derivatives:
-    def total(vector: Array, policy: Array | None) -> tuple[Array, tuple[Array, Array]]:
-        values = constrain(criterion.prior, vector, data.priors)
-        if policy is None:
-            behaviour = behave(data.payoffs, data.chain, values, state)
+def _derivatives(criterion: Criterion, vector: Array, data: ModelData, given: Given) -> Derivatives:
+    def total(vector: Array, given: Given) -> tuple[Array, tuple[Array, Array]]:
+        values = constrain(criterion.prior, vector, data.priors) | ({} if given.moves is None else {MOVES: given.moves})
+        if given.log_policy is None:
+            behaviour = behave(data.payoffs, data.chain, values, data.start)
         else:
-            behaviour = respond_to(data.payoffs, data.chain, values, policy)
+            behaviour = respond_to(data.payoffs, data.chain, values, given.log_policy)
         terms, counts = choice_terms(data, values, behaviour)
-        if criterion.with_moves and (sticks := data.priors.sticks) is not None:
+        if (sticks := data.priors.sticks) is not None:
             terms, counts = jnp.append(terms, sticks.log_events(values[MOVES])), jnp.append(counts, sticks.counts)
-        value = (terms * counts).sum()
-        if criterion.with_prior:
-            value += criterion.prior.log_density(vector, data.priors)
-        return value, (terms, behaviour.values[:, 0] if policy is None else behaviour.log_policy)
+        value = terms @ counts + (criterion.prior.log_density(vector, data.priors) if criterion.with_prior else 0.0)
+        return value, (terms, behaviour.values[:, 0] if given.log_policy is None else behaviour.log_policy)
 
-    def slopes(vector: Array) -> tuple[tuple[Any, Array], tuple[Array, Array]]:
-        policy = state if criterion.pseudo else None
-        (value, (terms, after)), gradients = jax.value_and_grad(total, (0, 1), has_aux=True)(vector, policy)
-        return (gradients, terms), (value, after)
+    def slopes(vector: Array) -> tuple[tuple[Any, Array], tuple[Array, Array, Array]]:
+        (value, (terms, after)), gradients = jax.value_and_grad(total, (0, 1), has_aux=True)(vector, given)
+        return (gradients, terms), (value, gradients[0], after)
 
     def along(direction: Array) -> Any:
-        return jax.jvp(slopes, (vector,), (direction,), has_aux=True)
+        return jax.jvp(slopes, (vector,), (direction,), has_aux=True)[1:]
 
-    directions = np.eye(criterion.free, vector.size)
-    ((gradient, _), _), ((hessian, by_policy), scores), (value, after) = jax.vmap(along, out_axes=(None, 0, None))(
-        directions
-    )
-    return Derivatives(value, gradient, hessian, scores, by_policy, after)
+    ((hessian, crossed), scores), (value, gradient, after) = jax.vmap(along, out_axes=(0, None))(np.eye(vector.size))
+    return Derivatives(value, gradient, hessian, scores, crossed, after)

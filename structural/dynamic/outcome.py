@@ -15,6 +15,7 @@ from structural.errors import ConvergenceError, listing
 from structural.results.intervals import quantiles
 from structural.results.outcome import ALL, WORLDS, Outcome, Quantity
 from structural.results.result import Finding
+from structural.results.sentences import change_sentence
 from structural.storable import storable
 
 _EQUIVALENT = "Other utility functions fit the same choices equally well and give other answers"
@@ -50,7 +51,12 @@ class DynamicOutcome(Outcome):
         return {"path": self.path().summary(level)}
 
     def headline(self, level: float = 0.95) -> list[str]:
-        return super().headline(level) + [self.normalisation] * bool(self.normalisation)  # type: ignore[list-item]
+        sentences, summary = super().headline(level), self.summary(level)
+        for name, subject in (("subsidy_cost", "Spending on subsidies"), ("welfare", "Welfare")):
+            if name in self.quantities:
+                change, lower, upper = summary.loc[(name, "all"), ["change", "change_lower", "change_upper"]]
+                sentences.append(change_sentence(subject, change, lower, upper, level))
+        return sentences + ([self.normalisation] if self.normalisation else [])
 
     def __repr__(self) -> str:
         return super().__repr__() + f"\nNOTE: {self.normalisation}" * bool(self.normalisation)

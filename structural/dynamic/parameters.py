@@ -133,7 +133,7 @@ class Priors(NamedTuple):
 
 
 def sample_parameters(priors: Priors) -> Values:
-    """Every unknown as a NumPyro site. The transitions' fractions come last, so that MLE can hold them fixed."""
+    """Every unknown as a NumPyro site. The transitions' fractions come last."""
     layout, values = priors.layout, {DISCOUNT: priors.discount, SHARES: np.ones(1)}
     for variable in layout.variables:
         prior = priors.by_name.get(variable.name)

@@ -13,7 +13,8 @@ from structural.dynamic.chain import Chain, long_run
 from structural.dynamic.parameters import MOVES, SHARES, Priors, Values, sample_parameters
 from structural.dynamic.payoffs import Payoffs
 from structural.dynamic.specification import Tally
-from structural.numerics.envelope import get, sum_by
+from structural.numerics.indexing import get
+from structural.numerics.sweeps import sum_by
 
 
 class Histories(NamedTuple):
@@ -92,6 +93,7 @@ def choice_terms(data: ModelData, values: Values, behaviour: bellman.Behaviour) 
 
 def dynamic_model(data: ModelData) -> None:
     """Sample the parameters, solve the Bellman equation, and add the log-likelihood of the choices and the moves."""
+    data = jax.tree.map(jnp.asarray, data)
     values = sample_parameters(data.priors)
     terms, counts = choice_terms(data, values, behave(data.payoffs, data.chain, values, data.start))
     numpyro.factor("choices", terms @ counts)

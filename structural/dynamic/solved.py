@@ -60,9 +60,9 @@ class Solved(ABC):
     def population(self) -> Population:
         """Where each type's units are."""
 
-    def values(self, *, draws: int = 200) -> Curves:
-        """The value of being in each state, before the period's shocks are seen, in units of utility."""
-        return self._by_state("value", ["value"], draws)
+    def values(self, *, relative: bool = False, draws: int = 200) -> Curves:
+        """The value of each state before the period's shocks are seen; with `relative`, less that of the first state."""
+        return self._by_state("relative_value" if relative else "value", ["value"], draws)
 
     def policy(self, *, draws: int = 200) -> Curves:
         """The probability of each action, a row per state."""
@@ -215,6 +215,8 @@ def _quantity(static: tuple[Payoffs, str], values: Values, shared: _Shared) -> j
     """By type, period, column and state; but a `rate` is by action, and `joint` by type and unit."""
     (payoffs, name), chain = static, shared.chain
     behaviour = behave(payoffs, chain, values, jnp.zeros((payoffs.layout.types, chain.size)))
+    if name == "relative_value":
+        return (behaviour.values - behaviour.values[..., :1])[:, :, None]
     if name == "value":
         discount = jnp.reshape(values[DISCOUNT], (-1, 1, 1))
         level = discount / (1 - discount) * behaviour.values[..., :1] if payoffs.preferences.periods is None else 0.0

@@ -135,8 +135,9 @@ class Tally:
         rows, (panel, states, _) = self.specification.rows, self.moves
         size = np.int64(self.specification.grid.size)
         possible, seen = rows.owners * size + rows.targets, self.moves.previous(rows.row_of) * size + states
-        # Where increments are given, they and not the states say what moved.
-        if not panel.increments and (bad := ~np.isin(seen, possible) & ~panel.is_first).any():
+        # A given increment may be rounded otherwise than the state, and was compared with it when it was counted.
+        is_checked = bool(panel.increments and self.event_of_row)
+        if not is_checked and (bad := ~np.isin(seen, possible) & ~panel.is_first).any():
             row, grid = np.flatnonzero(bad)[0], self.specification.grid
             raise DataError(
                 f"The model calls the move into {panel.locate(bad)} impossible: the first is from state "
@@ -157,7 +158,10 @@ def laws_of(
         if found.evidence is not None and found.event_of_row is not None:
             parts.append(found.evidence)
             events.append(found.event_of_row)
-    return tuple(laws), Evidence.joined(parts), tuple(events)
+    evidence = Evidence.joined(parts)
+    what = f"The covariance of {evidence.size:,} estimated transition probabilities"
+    require_memory(20.0 * evidence.groups.size**2, what, "Use a coarser grid, or give the probabilities.")
+    return tuple(laws), evidence, tuple(events)
 
 
 def availability(grid: Grid, given: Any) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpyro.distributions import constraints
+from scipy.special import logit
 
 from structural.dynamic.objective import Objective
 from structural.dynamic.parameters import DISCOUNT, SHARES, Priors, require_discount
@@ -22,18 +23,18 @@ from structural.results.result import Finding
 _STARTS = 8
 
 
-def first_point(
-    objective: Objective, start: Mapping[str, Any], settings: Settings, fractions: np.ndarray
-) -> tuple[np.ndarray, list[Finding]]:
-    """The free coordinates at `start`, else at their prior's centre or mid-range; the transitions' at `fractions`."""
-    prior, priors, free = objective.criterion.prior, objective.data.priors, objective.criterion.free
+def first_point(objective: Objective, start: Mapping[str, Any], settings: Settings) -> tuple[np.ndarray, list[Finding]]:
+    """The coordinates at `start`. Others begin at their prior's centre or mid-range, and moves at their frequencies."""
+    prior, priors = objective.criterion.prior, objective.data.priors
     point = prior.spread(lambda site: _centre(priors.by_name.get(site.name), site.shape))
-    point[point.size - fractions.size :] = fractions
+    if priors.sticks is not None:
+        fractions = objective.tally.specification.evidence.fractions
+        point[-fractions.size :] = logit(fractions)
     if start:
         point = unconstrained(prior, priors, start, "start=", point)
     rng = np.random.default_rng(settings.seed)
     try:
-        point = finite_start(has_finite_slope(lambda point: objective.curvature(point)[:2]), point[:free], rng)
+        point = finite_start(has_finite_slope(lambda point: objective.curvature(point)[:2]), point, rng)
     except ConvergenceError:
         raise ConvergenceError(
             "The Bellman equation has no finite solution at any of 100 starting values. Check that utility is finite "
@@ -93,13 +94,13 @@ def _best_of_several(
 
 def _ties(objective: Objective) -> tuple[np.ndarray, np.ndarray]:
     """The matrix that copies pooled coordinates to every type, leaving shares and moves out; and which rows vary."""
-    layout, free = objective.data.priors.layout, objective.criterion.free
+    layout = objective.data.priors.layout
     pooled, known = [], {variable.name for variable in layout.variables} - {SHARES}
     for site in objective.criterion.prior.sites:
         size = site.size // (layout.types if site.name in layout.varying else 1)
         pooled += [(site.name, index % size) if site.name in known else None for index in range(site.size)]
     columns = [key for key in dict.fromkeys(pooled) if key is not None]
-    tie = np.array([[key == column for column in columns] for key in pooled[:free]], float)
+    tie = np.array([[key == column for column in columns] for key in pooled], float)
     return tie, tie @ (tie.sum(axis=0) > 1) > 0
 
 

@@ -5,9 +5,8 @@ unbroken run that ends at the diagonal. A band with a few full rows and columns 
 entries. The loops are scalar, which XLA compiles into native code.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,24 +14,10 @@ from jaxtyping import Array, Float, Int
 from scipy import sparse
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
+from structural.numerics.indexing import at, get
+from structural.numerics.sweeps import Factors, Length, count_to, read, sum_by, write
+
 _LOWER, _UPPER = 0, 1
-
-
-def get(array: Array, index: Any) -> Array:
-    """`array[index]` for indices known to be in bounds, which is twice as fast."""
-    if jnp.ndim(index) == 0:
-        return lax.dynamic_index_in_dim(array, index, 0, keepdims=False, allow_negative_indices=False)
-    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-def put(array: Array, index: Any, value: Array) -> Array:
-    # Without the barrier, XLA can decline to compile a loop over a large array natively, and it runs 100 times slower.
-    value = lax.optimization_barrier(value)
-    return lax.dynamic_update_index_in_dim(array, value, index, 0, allow_negative_indices=False)
-
-
-def sum_by(index: Array, values: Array, size: int) -> Array:
-    return jnp.zeros(size, values.dtype).at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 class Ordering(NamedTuple):
@@ -80,79 +65,63 @@ def cheapest_ordering(rows: np.ndarray, columns: np.ndarray, natural: np.ndarray
     return min(best, *others, key=lambda ordering: ordering.operations)
 
 
-@jax.tree_util.register_static
-class Length(int):
-    """An array's length, which is fixed when compiling."""
-
-
 class Envelope(NamedTuple):
-    """Where the factors live. `runs[place, side]` is a run's start and base: it holds its entry `k` at `base + k`."""
+    """Where the factors are worked out.
 
-    order: Int[Array, " node"]
-    rank: Int[Array, " node"]
-    runs: Int[Array, "node side 2"]
-    slots: Int[Array, " entry"]
-    length: Length
+    Run `2 * place + side` has a start and a base, and holds its entry `k` in slot `base + k`. A run of U ends in the pivot.
+    """
+
+    runs: Int[Array, "run 2"]
+    entry_slots: Int[Array, " entry"]
+    steps: Int[Array, "step 2"]
+    step_slots: Int[Array, " step"]
+    pivot_slots: Int[Array, " node"]
+    lower_steps: Length
+    size: Length
 
     @classmethod
     def of(cls, ordering: Ordering, rows: np.ndarray, columns: np.ndarray) -> "Envelope":
-        rank, starts = ordering
-        lengths = np.arange(rank.size)[:, None] + [_LOWER, _UPPER] - starts
-        bases = (np.cumsum(lengths).reshape(-1, 2) - lengths - starts).astype(np.int32)
+        (rank, starts), places = ordering, np.arange(ordering.rank.size, dtype=np.int32)
+        lengths, nodes = places[:, None] - starts, np.argsort(rank).astype(np.int32)
+        pivot = np.array([0, 1])
+        bases = (np.cumsum(lengths + pivot).reshape(-1, 2) - places[:, None] - pivot).astype(np.int32)
         rows, columns = rank[rows], rank[columns]
-        slots = bases[np.maximum(rows, columns), (rows <= columns).astype(np.int8)] + np.minimum(rows, columns)
-        runs = np.stack([starts, bases], axis=2)
-        return cls._make([np.argsort(rank).astype(np.int32), rank, runs, slots, Length(ordering.entries)])
+        entry_slots = bases[np.maximum(rows, columns), (rows <= columns).astype(np.int8)] + np.minimum(rows, columns)
 
-    def factor(self, entries: Float[Array, " entry"]) -> Float[Array, " slot"]:
+        def cells(side: int) -> tuple[np.ndarray, np.ndarray]:
+            own = np.repeat(places, lengths[:, side])
+            k = np.arange(own.size, dtype=np.int32) + (places - np.cumsum(lengths[:, side], dtype=np.int32))[own]
+            return np.column_stack([nodes[own], nodes[k]]), bases[own, side] + k
+
+        # Rows of L are applied from first to last, and then columns of U from last to first.
+        (lower, lower_slots), (upper, upper_slots) = cells(_LOWER), cells(_UPPER)
+        # A last step that does nothing keeps the list from being empty.
+        steps = np.concatenate([lower, upper[::-1, ::-1], np.zeros((1, 2), np.int32)])
+        step_slots = np.concatenate([lower_slots, upper_slots[::-1], [ordering.entries]], dtype=np.int32)
+        runs = np.column_stack([starts.ravel(), bases.ravel()])
+        pivot_slots = bases[rank, _UPPER] + rank
+        return cls._make([runs, entry_slots, steps, step_slots, pivot_slots, Length(len(lower)), Length(rank.size)])
+
+    def factor(self, entries: Float[Array, " entry"]) -> Factors:
         """The factors of `I - M`. Entries of `M` that share a cell add up."""
-        runs = self.runs.reshape(-1, 2)
 
         def eliminate(run: Array, values: Array) -> Array:
             place, upper = run >> 1, run & 1
-            start, base = read(runs, run)
+            start, base = read(self.runs, run)
 
             def one_entry(k: Array, values: Array) -> Array:
-                other_start, other = read(runs, 2 * k + 1 - upper)
-                total = _dot(values, base, values, other, lax.max(start, other_start), k)
-                total = (k == place) - get(values, base + k) - total
-                return put(values, base + k, lax.select(upper == 1, total, total / get(values, other + k)))
+                other_start, other = read(self.runs, 2 * k + 1 - upper)
+
+                def add_product(j: Array, total: Array) -> Array:
+                    return total + at(values, base + j) * at(values, other + j)
+
+                total = lax.fori_loop(lax.max(start, other_start), k, add_product, np.zeros((), values.dtype))
+                total = (k == place) - at(values, base + k) - total
+                return write(values, base + k, lax.select(upper == 1, total, total / at(values, other + k)))
 
             return lax.fori_loop(start, place + upper, one_entry, values)
 
-        return count_to(len(runs), eliminate, sum_by(self.slots, entries, int(self.length)))
-
-    def solve(self, factors: Array, right: Float[Array, " node"], *, transposed: bool) -> Float[Array, " node"]:
-        first, size = _UPPER if transposed else _LOWER, self.order.size
-
-        def forward(place: Array, x: Array) -> Array:
-            start, base = read(self.runs, place)[first]
-            total = get(x, place) - _dot(factors, base, x, 0, start, place)
-            return put(x, place, total / get(factors, base + place) if transposed else total)
-
-        def backward(step: Array, x: Array) -> Array:
-            place = size - 1 - step
-            start, base = read(self.runs, place)[1 - first]
-
-            def spread(k: Array, x: Array) -> Array:
-                known = get(x, place) if transposed else get(x, place) / get(factors, base + place)
-                return put(x, k, jnp.where(k == place, known, get(x, k) - get(factors, base + k) * known))
-
-            return lax.fori_loop(start, place + 1, spread, x)
-
-        return get(count_to(size, backward, count_to(size, forward, get(right, self.order))), self.rank)
-
-
-def _dot(left: Array, left_base: Any, right: Array, right_base: Any, start: Array, stop: Array) -> Array:
-    def add(k: Array, total: Array) -> Array:
-        return total + get(left, left_base + k) * get(right, right_base + k)
-
-    return lax.fori_loop(start, stop, add, np.zeros((), left.dtype))
-
-
-def read(table: Array, row: Array) -> Array:
-    return lax.optimization_barrier(get(table, row))
-
-
-def count_to(count: int, body: Any, state: Any) -> Any:
-    return lax.while_loop(lambda c: c[0] < count, lambda c: (c[0] + 1, body(*c)), (np.int32(0), state))[1]
+        values = count_to(len(self.runs), eliminate, sum_by(self.entry_slots, entries, len(self.steps) + self.size))
+        pivots = get(values, self.pivot_slots)
+        is_upper = lax.iota(np.int32, len(self.steps)) >= int(self.lower_steps)
+        return Factors(-get(values, self.step_slots) / jnp.where(is_upper, get(pivots, self.steps[:, 1]), 1.0), pivots)

@@ -1,0 +1,300 @@
+"""Every estimator, against simulated truth and against formulas written out here."""
+
+import arviz as az
+import numpy as np
+import numpyro.distributions as dist
+import pandas as pd
+import pytest
+from conftest import compilations, problems_allowed
+from dynamic_cases import (
+    ACTIONS,
+    PRICES,
+    STEPS,
+    TRUTH,
+    bus_data,
+    machine,
+    machine_arrays,
+    machine_utility,
+    normal_priors,
+    panel,
+    value_iteration,
+    within_errors,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.optimize import minimize
+from scipy.special import expit, softmax
+
+import structural
+from structural import ConvergenceError, DataError, StructuralWarning, datasets, dynamic
+from structural.numerics import threads
+
+TYPES = {"upkeep": [0.15, 0.7], "repair": 1.6, "replace": 3.5, "type_share": [0.65, 0.35]}
+TYPE_ROWS = {"upkeep[0]": 0.15, "upkeep[1]": 0.7, "repair": 1.6, "replace": 3.5}
+TYPE_ROWS |= {"type_share[0]": 0.65, "type_share[1]": 0.35}
+
+
+@pytest.fixture(scope="module")
+def buses():
+    return datasets.simulate_buses(60, 100, replacement_cost=7.0, maintenance=4.0)
+
+
+@pytest.fixture(scope="module")
+def bus_fit(buses):
+    return dynamic.BusEngine().fit(bus_data(buses), "mle")
+
+
+@pytest.fixture(scope="module")
+def machines():
+    return machine().simulate(TRUTH, 400, 25)
+
+
+@pytest.fixture(scope="module")
+def machine_fit(machines):
+    return machine(estimated=True).fit(panel(machines), "mle")
+
+
+@pytest.fixture(scope="module")
+def typed():
+    return machine(types=2, varying=["upkeep"]).simulate(TYPES, 600, 30)
+
+
+@pytest.fixture(scope="module")
+def typed_fit(typed):
+    return machine(estimated=True, types=2, varying=["upkeep"]).fit(panel(typed), "mle")
+
+
+def test_a_discount_factor_of_zero_is_a_static_logit(buses):
+    fit = dynamic.BusEngine(90, 0.0).fit(bus_data(buses), "mle", covariance="hessian")
+    rows = buses[buses["month"] > 0]
+    x, beta = np.column_stack([-np.ones(len(rows)), 0.001 * rows["state"]]), np.zeros(2)
+    for _ in range(30):
+        p = expit(x @ beta)
+        information = x.T * (p * (1 - p)) @ x
+        beta += np.linalg.solve(information, x.T @ (rows["decision"] - p))
+    np.testing.assert_allclose(fit.summary()["estimate"], beta, rtol=1e-8)
+    np.testing.assert_allclose(fit.summary()["std_error"], np.sqrt(np.diag(np.linalg.inv(information))), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cost", "scale", "truth"),
+    [
+        ("square_root", 0.01, {"maintenance": 3.0}),
+        ("quadratic", 0.001, {"maintenance": 2.0, "maintenance_quadratic": 0.1}),
+    ],
+)
+def test_other_costs_enter_as_documented(cost, scale, truth):
+    state = np.arange(12)
+    upkeep = 0.03 * np.sqrt(state) if cost == "square_root" else 0.002 * state + 0.0001 * state**2
+    solution = dynamic.BusEngine(12, 0.0, cost=cost, scale=scale, increments=STEPS).solve(
+        truth | {"replacement_cost": 2}
+    )
+    np.testing.assert_allclose(solution.policy()["replace"], expit(upkeep - 2))
+
+
+def test_three_actions_and_two_variables_are_recovered_with_their_transitions(machine_fit):
+    within_errors(machine_fit, TRUTH)
+    moves = machine_fit.transition_probabilities().summary()
+    # Many moves end at the top of the grid, where plain frequencies would understate the steps.
+    truth = np.append(STEPS, PRICES[PRICES > 0])
+    assert (np.abs(moves["estimate"] - truth) < 3.5 * moves["std_error"]).all()
+
+
+def test_increments_cut_off_at_both_ends_get_their_maximum_likelihood_estimate():
+    def model(rule):
+        return dynamic.DynamicChoice(lambda p: [0.0, p["a"]], rule, 0.5, normal_priors("a"), states=4, actions=2)
+
+    table = model(dynamic.Increments({-1: 0.3, 0: 0.2, 1: 0.3, 2: 0.2})).simulate({"a": 0.0}, 200, 20)
+    before, after = table["state"][table["period"] < 19].to_numpy(), table["state"][table["period"] > 0].to_numpy()
+    hits = np.clip(before[:, None] + np.arange(-1, 3), 0, 3) == after[:, None]
+    best = minimize(lambda z: -np.log(hits @ softmax(np.append(z, 0))).mean(), np.zeros(3), tol=1e-10)
+    evidence = model(dynamic.Increments(falls=True)).specify(panel(table, "state").panel)[0].evidence
+    np.testing.assert_allclose(evidence.frequencies, softmax(np.append(best.x, 0)), atol=1e-5)
+
+
+def test_two_step_errors_allow_for_the_transitions_as_the_full_likelihood_does():
+    """With two periods a unit and rare wear, much of what is known about upkeep hangs on the transitions."""
+    data = bus_data(
+        datasets.simulate_buses(20, 400, replacement_cost=3, maintenance=8, increments=[0.97, 0.03], states=8)
+    )
+    model = dynamic.BusEngine(8)
+    with pytest.warns(StructuralWarning, match="transitions as known"):
+        known = model.fit(data, "mle", covariance="hessian").summary()
+    two_step, full = (model.fit(data, "mle", likelihood=kind).summary() for kind in ("two-step", "full"))
+    np.testing.assert_allclose(two_step["std_error"], full["std_error"], rtol=0.01)
+    assert two_step.loc["maintenance", "std_error"] > 1.05 * known.loc["maintenance", "std_error"]
+
+
+def test_clustered_errors_match_the_sandwich_written_out(machines):
+    fit = machine().fit(panel(machines), "mle")
+    point, state = fit.summary()["estimate"], machines["wear"] * 3 + machines["price"].map({0.8: 0, 1.0: 1, 1.4: 2})
+
+    def by_unit(theta):
+        policy = value_iteration(*machine_arrays(dict(zip(point.index, theta, strict=True))), 0.9)[1]
+        return np.bincount(machines["unit"], np.log(policy[machines["action"].map(ACTIONS.index), state]))
+
+    def scores(theta):
+        return np.array([by_unit(theta + step) - by_unit(theta - step) for step in 1e-4 * np.eye(3)]) / 2e-4
+
+    theta = point.to_numpy()
+    bread = np.linalg.inv([(scores(theta + h) - scores(theta - h)).sum(axis=1) / 2e-3 for h in 1e-3 * np.eye(3)])
+    sandwich = bread @ scores(theta) @ scores(theta).T @ bread.T
+    np.testing.assert_allclose(fit.summary()["std_error"], np.sqrt(np.diag(sandwich)), rtol=1e-4)
+
+
+def test_pseudo_likelihood_converges_to_the_mle_and_one_step_comes_close(machines, machine_fit):
+    mle, model = machine_fit.summary(), machine(estimated=True)
+    npl, ccp = (model.fit(panel(machines), method).summary() for method in ("npl", "ccp"))
+    np.testing.assert_allclose(npl["estimate"], mle["estimate"], rtol=1e-7)
+    assert ((ccp["estimate"] - mle["estimate"]).abs() < 0.3 * mle["std_error"]).all()
+    np.testing.assert_allclose([npl["std_error"], ccp["std_error"]], [mle["std_error"]] * 2, rtol=0.05)
+
+
+def test_one_step_scores_are_the_effect_of_one_more_choice_on_the_estimate(machines):
+    """The sandwich of a one-step fit, against refits that each leave one unit out."""
+    table, model = machines[machines["unit"] < 60], machine()
+    fit = model.fit(panel(table), "ccp", steps=1)
+    with problems_allowed():
+        left_out = [model.fit(panel(table[table["unit"] != u]), "ccp", steps=1).estimates.estimate for u in range(60)]
+    np.testing.assert_allclose(fit.summary()["std_error"], np.sqrt(59 * np.var(left_out, axis=0)), rtol=0.1)
+
+
+def test_two_types_are_recovered_and_units_are_classified(typed, typed_fit):
+    within_errors(typed_fit, TYPE_ROWS)
+    guess = typed_fit.type_probabilities().idxmax(axis=1)
+    assert (guess == typed.groupby("unit")["type"].first()).mean() > 0.9
+    npl = machine(estimated=True, types=2, varying=["upkeep"]).fit(panel(typed), "npl")
+    np.testing.assert_allclose(npl.summary()["estimate"], typed_fit.summary()["estimate"], rtol=1e-6)
+
+
+def test_predictions_with_types_multiply_out_to_the_likelihood(typed, typed_fit):
+    predicted = typed_fit.predict(panel(typed.iloc[::-1]))
+    assert predicted.index.equals(typed.index[::-1])
+    chosen = predicted.sort_index().to_numpy()[np.arange(len(typed)), typed["action"].map(ACTIONS.index)]
+    assert np.log(chosen).sum() == pytest.approx(typed_fit.log_likelihood, rel=1e-9)
+
+
+def test_types_that_start_in_their_own_steady_states_need_saying_so():
+    table = machine(types=2, varying=["upkeep"]).simulate(TYPES, 4000, 3, stationary=True)
+    with pytest.raises(DataError, match="initial='stationary'"):
+        machine(types=2, varying=["upkeep"]).fit(panel(table), "mle")
+    within_errors(machine(types=2, varying=["upkeep"], initial="stationary").fit(panel(table), "mle"), TYPE_ROWS)
+
+
+def test_a_sampler_that_switches_labels_is_put_back_in_order(typed_fit):
+    draws, layout = typed_fit.parameter_draws(100), typed_fit.specification.layout
+    flip = (np.arange(100) % 2 == 0)[:, None]
+    mixed = draws | {name: np.where(flip, draws[name][:, ::-1], draws[name]) for name in ("upkeep", "type_share")}
+    found = layout.sorted_types(mixed, typed_fit.parameter_draws(0), may_switch=True)
+    np.testing.assert_array_equal(found["type_share"], draws["type_share"])
+
+
+def test_a_discount_factor_and_a_finite_horizon_are_recovered():
+    def terminal(p, state):
+        return -0.5 * state["wear"]
+
+    table = machine(horizon=8, terminal=terminal).simulate(TRUTH, 3000)
+    model = machine(discount_factor="estimate", horizon=8, terminal=terminal)
+    for method in ("mle", "ccp"):
+        within_errors(model.fit(panel(table), method), TRUTH | {"discount_factor": 0.9})
+
+
+def test_the_discount_factor_of_an_infinite_horizon_is_recovered():
+    data = panel(machine(discount_factor=0.7).simulate(TRUTH, 3000, 30))
+    within_errors(machine(discount_factor=dist.Beta(2, 2)).fit(data, "mle"), TRUTH | {"discount_factor": 0.7})
+
+
+@pytest.mark.parametrize("method", ["mcmc", "svi"])
+def test_with_much_data_the_posterior_is_the_likelihood(machines, machine_fit, method):
+    fit, mle = machine(estimated=True).fit(panel(machines), method), machine_fit.summary()
+    assert ((fit.summary()["estimate"] - mle["estimate"]).abs() < 0.25 * mle["std_error"]).all()
+    np.testing.assert_allclose(fit.summary()["std_error"], mle["std_error"], rtol=0.15)
+    moves = (own.transition_probabilities().summary()["std_error"] for own in (fit, machine_fit))
+    np.testing.assert_allclose(*moves, rtol=0.15)
+
+
+def test_the_numpyro_model_is_the_same_likelihood(machines):
+    from numpyro.infer.util import log_density
+
+    model, data = machine(), panel(machines)
+    value = log_density(model.numpyro_model, (data,), {}, TRUTH)[0]
+    prior = sum(dist.Normal(0.0, 10.0).log_prob(own) for own in TRUTH.values())
+    assert value - prior == pytest.approx(model.log_likelihood(data, TRUTH).value, rel=1e-4)
+
+
+def test_parameters_that_the_data_cannot_tell_apart_are_named(machines):
+    def utility(p, state):
+        return {action: own + p["level"] for action, own in machine_utility(p, state).items()}
+
+    with pytest.raises(ConvergenceError, match="'level'"):
+        machine(utility=utility, priors=normal_priors(*TRUTH, "level")).fit(panel(machines), "mle")
+
+
+def test_a_rule_that_the_data_follow_exactly_has_no_maximum():
+    state = np.arange(200) % 10
+    table = pd.DataFrame({"bus": 0, "month": range(200), "state": state + 1, "decision": state == 9})
+    with pytest.raises(ConvergenceError):
+        dynamic.BusEngine(12, 0.0).fit(bus_data(table), "mle")
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from(["words", "flags", "yes"]), st.sampled_from(["MS", "ME", "W", "QS"]))
+def test_row_order_labels_and_dates_change_nothing(buses, bus_fit, seed, labels, frequency):
+    names = {"words": [" Keep", "REPLACE"], "flags": [False, True], "yes": ["No", "Yes"]}[labels]
+    table = buses.sample(frac=1, random_state=seed).assign(
+        bus=lambda t: "bus " + t["bus"].astype(str),
+        month=lambda t: pd.date_range("1990-01-01", periods=100, freq=frequency)[t["month"]],
+        state=lambda t: t["state"].astype(np.float32),
+        decision=lambda t: np.array(names)[t["decision"]],
+    )
+    with compilations() as seen:
+        fit = dynamic.BusEngine().fit(bus_data(table), "mle")
+    pd.testing.assert_frame_equal(fit.summary(), bus_fit.summary(), rtol=1e-8)
+    assert not seen
+
+
+def test_the_units_of_a_parameter_only_rescale_it(buses, bus_fit):
+    fit = dynamic.BusEngine(scale=1e3).fit(bus_data(buses), "mle")
+    np.testing.assert_allclose(fit.summary() * [[1], [1e6]], bus_fit.summary(), rtol=1e-5)
+
+
+def test_draws_do_not_depend_on_the_number_of_threads(bus_fit, monkeypatch):
+    first = bus_fit.policy().summary()
+    monkeypatch.setattr("structural.numerics.batches.cores", lambda: 7)
+    monkeypatch.setattr(threads, "_pool", lambda _: threads.ThreadPoolExecutor(1))
+    pd.testing.assert_frame_equal(bus_fit.policy().summary(), first, check_exact=True)
+
+
+def test_hazards_and_checks_pass_a_true_model_and_fail_a_false_one(typed, typed_fit, machine_fit):
+    hazards = machine_fit.hazards().summary()
+    error = np.sqrt(hazards["estimate"] * (1 - hazards["estimate"]) / hazards["count"])
+    assert ((hazards["observed"] - hazards["estimate"]).abs() <= 4 * error).all()
+    assert machine_fit.plot_hazards("price").axes[0].get_xlabel() == "price"
+    assert typed_fit.posterior_predictive(200).diagnostics().ok
+    assert (
+        "spread over units" in machine(estimated=True).fit(panel(typed), "mle").posterior_predictive(200).diagnostics()
+    )
+
+
+def test_a_fit_opens_in_arviz(machines):
+    fit = machine().fit(panel(machines[machines["unit"] < 40]), "mle", draws=100)
+    assert list(az.summary(fit.idata).index) == list(TRUTH)
+    pointwise = fit.idata.log_likelihood["action"]
+    assert fit.log_likelihood - float(pointwise.sum("row").mean()) == pytest.approx(1.5, abs=0.1)
+    simulated, observed = fit.idata.posterior_predictive["action"], fit.idata.observed_data["action"]
+    assert float(simulated.mean()) == pytest.approx(float(observed.mean()), abs=0.03)
+
+
+def test_fits_survive_saving_and_need_only_a_users_own_function(bus_fit, machine_fit, tmp_path):
+    structural.save(bus_fit, tmp_path / "bus")
+    pd.testing.assert_frame_equal(structural.load(tmp_path / "bus").policy().summary(), bus_fit.policy().summary())
+    structural.save(machine_fit, tmp_path / "own")
+    bare = structural.load(tmp_path / "own")
+    assert repr(bare) == repr(machine_fit)
+    with pytest.raises(DataError, match="model="):
+        bare.policy()
+    for model in (machine(estimated=True), machine_utility):
+        pd.testing.assert_frame_equal(
+            pd.DataFrame(structural.load(tmp_path / "own", model=model).predict()), pd.DataFrame(machine_fit.predict())
+        )
+    with pytest.raises(DataError, match="other values"):
+        structural.load(tmp_path / "own", model=lambda p, state: machine_utility(p | {"repair": 0.0}, state))
