@@ -42,7 +42,9 @@ class Table(pd.DataFrame):
         """A row per cell: `estimate`, `std_error`, `lower` and `upper`."""
         table = self._original
         lower, upper = quantiles(self._draws(), tails(level))
-        columns = [np.ravel(part) for part in (table.to_numpy(), self._draws().std(axis=0, ddof=1), lower, upper)]
+        # A draw with no solution is NaN, which pandas passes over.
+        spread = pd.DataFrame(self._draws().reshape(len(self._draws()), -1)).std()
+        columns = [np.ravel(part) for part in (table.to_numpy(), spread, lower, upper)]
         index = table.index if table.shape[1] == 1 else table.stack().index
         return pd.DataFrame(dict(zip(COLUMNS, columns, strict=True)), index=index)
 
@@ -54,7 +56,7 @@ class Table(pd.DataFrame):
         if set(table.index) <= set(table.columns):
             lower, upper = quantiles(self._draws(), tails(level))
             return plots.matrix_figure(table, lower, upper, title)
-        lower, upper = quantiles(self._draws().mean(axis=1), tails(level))
+        lower, upper = quantiles(np.ma.masked_invalid(self._draws()).mean(axis=1).filled(np.nan), tails(level))
         means = pd.DataFrame({"estimate": table.mean(), "lower": lower, "upper": upper})
         return plots.interval_figure(means, f"Mean {title.lower()}")
 
