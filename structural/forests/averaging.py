@@ -66,7 +66,10 @@ class Averager:
         description: str | None,
         bag_size: int = 2,
     ) -> "Averager":
-        return cls(forest.grow(rows, regression.rule, regression.columns, seed, description, bag_size), regression)
+        return cls(
+            forest.grow(rows, regression.rule, regression.columns, seed, description, regression.treated, bag_size),
+            regression,
+        )
 
     @cached_property
     def _means(self) -> list[np.ndarray]:

@@ -172,7 +172,7 @@ class EffectFit(AveragedFit):
     def holding_out(self, share: float, seed: int = 0) -> tuple[Self, np.ndarray]:
         """The fit grown again without the outcomes of a random share of the rows (or clusters), and those rows."""
         training, held_out = self._training(seed).split(share)
-        training.model.require_rows(training.rows, self._regression.rule)
+        training.model.require_rows(training.rows, self._regression.treated)
         expected = training.expected(self.sample.outcome, "outcome")[:, 0]
         draft = replace(self, sample=training.sample, expected_outcome=expected)
         own = {name: value for name, value in vars(draft).items() if name.startswith("expected_")}

@@ -12,9 +12,9 @@ import numpy as np
 from jax import Array, lax
 
 from structural.forests.categories import order_labels, recode
-from structural.forests.ranks import LAST, Categories
-from structural.forests.sampling import FILL, GROW, Subsampling, positions, roles, scramble, tree_salt
-from structural.forests.splitting import Limits, Node, Shape, best_split
+from structural.forests.ranks import LAST, MISSING, Categories
+from structural.forests.sampling import FILL, GROW, Subsampling, roles, scramble, tree_salt
+from structural.forests.splitting import Limits, Node, Shape, Split, best_split
 from structural.numerics.indexing import at, get, put
 
 LEAF = np.uint32(LAST << 16)
@@ -68,80 +68,94 @@ def grow_trees(
     return lax.fori_loop(np.int32(0), count, step, (nodes, sizes, orders))
 
 
-def _subsample(role: Array, count: Array) -> tuple[Array, Array, Array]:
-    """The rows that grow the tree and those that fill it, and the root's spans in the two."""
-    (growing, grown), (filling, filled) = positions(role == GROW, count), positions(role == FILL, count)
-    return growing, filling, jnp.stack([0 * grown, grown, 0 * filled, filled])
+def _subsample(role: Array, count: Array) -> tuple[Array, Array]:
+    """The rows that grow the tree at the front and those that fill it at the back, and the root's record."""
+    end = np.int32(len(role) + 1)
+
+    def step(row: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        order, grown, unfilled = state
+        fills = at(role, row) == FILL
+        return (
+            put(order, lax.select(fills, unfilled - 1, grown), row),
+            grown + (at(role, row) == GROW),
+            unfilled - fills,
+        )
+
+    order, grown, unfilled = lax.fori_loop(np.int32(0), count, step, (jnp.zeros(end, jnp.int32), np.int32(0), end))
+    return order, _record(0 * grown, grown, unfilled, end)
 
 
-class _Order(NamedTuple):
-    """Rows, kept so that those of each node lie together, and room to rearrange them."""
-
-    rows: Array
-    scratch: Array
+def _record(start: Array, stop: Array, fill_start: Array, fill_stop: Any, word: Any = LEAF) -> Array:
+    """A node in growth: where its growing rows and its filling rows lie in the order, and its word."""
+    return jnp.stack([start, stop, fill_start, fill_stop, lax.bitcast_convert_type(word, jnp.int32)])
 
 
 class _Tree(NamedTuple):
-    """A tree in growth. A node's span is the start and stop of its rows in `growing`, and then in `filling`."""
+    """`size` records are in use, and `record` is that of node `current`. The rows of a node lie together in `order`."""
 
-    nodes: Array
+    records: Array
     size: Array
-    spans: Array
     current: Array
-    span: Array
-    growing: _Order
-    filling: _Order
+    record: Array
+    order: Array
+    scratch: Array
 
 
 def _grow(
-    shape: Shape, limits: Limits, ranks: Array, columns: Array, growing: Array, filling: Array, root: Array, salt: Array
+    shape: Shape, limits: Limits, ranks: Array, columns: Array, order: Array, root: Array, salt: Array
 ) -> tuple[Array, Array]:
     def visit(tree: _Tree) -> _Tree:
-        start, stop, fill_start, fill_stop = tree.span
-        node = Node(ranks, columns, tree.growing.rows, start, stop, scramble(scramble(salt, start), stop))
+        start, stop, fill_start, fill_stop, _ = tree.record
+        node = Node(ranks, columns, tree.order, start, stop, scramble(scramble(salt, start), stop))
         split = best_split(shape, limits, node)
-        word = pack(split.feature, split.threshold, split.missing_right)
-        stop_or_skip = jnp.where(split.found, stop, start)
-        growing, middle, gap = _partition(ranks, word, tree.growing, start, stop_or_skip)
-        # Missing values that this node never saw will follow the majority.
-        missing_right = jnp.where(split.saw_missing, split.missing_right, stop - middle > middle - start)
-        word = pack(split.feature, _centred(gap, split.threshold), missing_right)
-        stop_or_skip = jnp.where(split.found, fill_stop, fill_start)
-        filling, fill_middle, _ = _partition(ranks, word, tree.filling, fill_start, stop_or_skip)
-
-        left = jnp.stack([start, middle, fill_start, fill_middle])
-        right = jnp.stack([middle, stop, fill_middle, fill_stop])
-        # A child that no row would fill is pruned: the node starts again as its other child.
+        order, scratch, word, middle, fill_middle = _divide(ranks, split, tree)
+        left, right = _record(start, middle, fill_start, fill_middle), _record(middle, stop, fill_middle, fill_stop)
         kept = split.found & (fill_start < fill_middle) & (fill_middle < fill_stop)
-        spans = put(tree.spans, tree.current, jnp.where(fill_middle == fill_start, right, left))
-        spans = put(put(spans, tree.size, left), tree.size + 1, right)
-        nodes = put(tree.nodes, tree.current, jnp.where(kept, word, LEAF))
+        # A child that no row would fill is pruned: the node starts again as its other child.
+        own = jnp.where(kept, _record(*tree.record[:4], word), jnp.where(fill_middle == fill_start, right, left))
+        records = put(put(put(tree.records, tree.current, own), tree.size, left), tree.size + 1, right)
         size = tree.size + 2 * kept.astype(jnp.int32)
-        current = next_to_visit(spans, tree.current + (kept | ~split.found), size)
-        return _Tree(nodes, size, spans, current, at(spans, current), growing, filling)
+        current = next_to_visit(records, tree.current + (kept | ~split.found), size)
+        return _Tree(records, size, current, at(records, current), order, scratch)
 
-    def next_to_visit(spans: Array, first: Array, size: Array) -> Array:
+    def next_to_visit(records: Array, first: Array, size: Array) -> Array:
         def too_small(node: Array) -> Array:
-            start, stop, fill_start, fill_stop = at(spans, node)
-            return (node < size) & ((stop - start < limits.min_rows) | (fill_stop - fill_start < 2))
+            start, stop, fill_start, fill_stop, _ = at(records, node)
+            return (node < size) & ((stop - start < 2 * limits.min_leaf) | (fill_stop - fill_start < 2))
 
         return lax.while_loop(too_small, lambda node: node + 1, first)
 
     # Each leaf holds a row of each kind, so a tree has fewer nodes than the table has rows.
-    nodes, spans = jnp.full(len(ranks) + 2, LEAF), jnp.zeros((len(ranks) + 2, 4), jnp.int32)
-    tree = _Tree(nodes, jnp.int32(1), spans, jnp.int32(0), root, _Order(growing, growing), _Order(filling, filling))
+    tree = _Tree(jnp.zeros((len(ranks) + 2, 5), jnp.int32), jnp.int32(1), jnp.int32(0), root, order, order)
     tree = lax.while_loop(lambda tree: tree.current < tree.size, visit, tree)
-    return tree.nodes, tree.size
+    return lax.bitcast_convert_type(tree.records[:, 4], jnp.uint32), tree.size
 
 
-def _centred(gap: tuple[Array, Array], threshold: Array) -> Array:
-    """The threshold midway between the two children, unless one of them holds only missing values."""
-    return jnp.where((gap[0] > 0) & (gap[1] < LAST), (gap[0] + gap[1] + 1) >> 1, threshold)
+def _divide(ranks: Array, split: Split, tree: _Tree) -> tuple[Array, ...]:
+    """Part the growing rows, settle the split by them, and part the filling rows. One loop serves both."""
+
+    def one_kind(kind: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        order, scratch, word, _, previous = state
+        start = at(tree.record, 2 * kind)
+        stop = jnp.where(split.found, at(tree.record, 2 * kind + 1), start)
+        order, scratch, middle, under, over = _partition(ranks, word, order, scratch, start, stop)
+        # The threshold lies midway between the children, unless one of them holds only missing values.
+        threshold = jnp.where((under > MISSING) & (over < LAST), (under + over + 1) >> 1, split.threshold)
+        # Missing values that this node never saw will follow the majority.
+        missing_right = jnp.where(split.saw_missing, split.missing_right, stop - middle > middle - start)
+        return (
+            order,
+            scratch,
+            jnp.where(kind == 0, pack(split.feature, threshold, missing_right), word),
+            previous,
+            middle,
+        )
+
+    state = tree.order, tree.scratch, pack(split.feature, split.threshold, split.missing_right), tree.size, tree.size
+    return lax.fori_loop(np.int32(0), np.int32(2), one_kind, state)
 
 
-def _partition(
-    ranks: Array, word: Array, order: _Order, start: Array, stop: Array
-) -> tuple[_Order, Array, tuple[Array, Array]]:
+def _partition(ranks: Array, word: Array, order: Array, scratch: Array, start: Array, stop: Array) -> tuple[Array, ...]:
     """Move the rows that go left to the front of their span.
 
     Also returns where the right ones begin, the largest rank on the left, and one less than the smallest on the right.
@@ -150,13 +164,12 @@ def _partition(
 
     def step(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         scratch, middle, under, over = state
-        row = at(order.rows, index)
+        row = at(order, index)
         rank = get(ranks, row, feature)
         right = goes_right(word, rank)
         scratch = put(scratch, lax.select(right, stop - 1 - (index - middle), middle), row)
         return scratch, middle + ~right, jnp.maximum(under, rank * ~right), jnp.minimum(over, rank * right - 1)
 
-    state = order.scratch, start, np.uint16(0), np.uint16(LAST)
-    scratch, middle, under, over = lax.fori_loop(start, stop, step, state)
-    rows = lax.fori_loop(start, stop, lambda index, rows: put(rows, index, at(scratch, index)), order.rows)
-    return _Order(rows, scratch), middle, (under.astype(jnp.int32), over.astype(jnp.int32))
+    scratch, middle, under, over = lax.fori_loop(start, stop, step, (scratch, start, np.uint16(0), np.uint16(LAST)))
+    order = lax.fori_loop(start, stop, lambda index, order: put(order, index, at(scratch, index)), order)
+    return order, scratch, middle, under.astype(jnp.int32), over.astype(jnp.int32)

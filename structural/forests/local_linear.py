@@ -48,7 +48,7 @@ class LocalLinear:
         def errors(position: int, around: Neighbourhood) -> np.ndarray:
             row = chosen[position]
             fitted = self._ridge(around, base, features, features[row], _PENALTIES)[3]
-            wanted = slice(int(self.regression.effects > 0), base.shape[1])
+            wanted = slice(int(self.regression.treated), base.shape[1])
             return (
                 self.regression.weights[row]
                 * (self.regression.outcomes[row] - fitted[:, wanted] @ base[row, wanted]) ** 2

@@ -30,18 +30,25 @@ class LocalRegression:
         return self.treatments.shape[1]
 
     @property
+    def treated(self) -> bool:
+        return self.effects > 0
+
+    @property
     def outputs(self) -> int:
         return self.effects or self.outcomes.shape[1]
 
     @property
     def rule(self) -> Rule:
-        return MeanRule() if self.effects == 0 else EffectRule() if self.effects == 1 else ArmsRule()
+        return EffectRule() if self.outputs == 1 else ArmsRule() if self.treated else MeanRule()
 
     @property
     def columns(self) -> np.ndarray:
         """What the rule reads."""
         outcomes, treatments, instruments = self._standardised
-        return np.column_stack([self.weights, outcomes, treatments, *([instruments] if self.effects == 1 else [])])
+        if self.outputs > 1:
+            return np.c_[self.weights, outcomes, treatments]
+        causes = np.c_[treatments, instruments] if self.treated else np.ones((len(outcomes), 2))
+        return np.c_[self.weights, outcomes, causes]
 
     @property
     def width(self) -> int:
@@ -66,7 +73,7 @@ class LocalRegression:
         coefficients = inverse @ means[:, :, size:]
         outcomes = np.broadcast_to(np.eye(self.outcomes.shape[1]), (len(means), *2 * self.outcomes.shape[1:]))
         residual = np.concatenate([-coefficients, outcomes], axis=1)
-        wanted = slice(int(self.effects > 0), None)
+        wanted = slice(int(self.treated), None)
         gradient = np.einsum("rci,rjo->rcoij", inverse[:, wanted], residual).reshape(len(means), self.outputs, -1)
         return np.where(solvable[:, None], coefficients[:, wanted].reshape(len(means), -1), np.nan), gradient
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from structural.forests.categories import recode
 from structural.forests.growing import LEAF, feature_of, goes_right
 from structural.forests.ranks import Categories
-from structural.forests.sampling import ANY, Subsampling, positions, roles
+from structural.forests.sampling import ANY, Subsampling, roles
 from structural.numerics.indexing import at, get, put
 
 TREES_PER_STAND = 64
@@ -42,7 +42,7 @@ def find_leaves(_: None, stand: Stand, block: Block, plan: Subsampling, categori
 
     def one_tree(tree: Array, leaves: Array) -> Array:
         wanted = (roles(plan, stand.first + tree, block.clusters) == block.role) | (block.role == ANY)
-        rows, count = positions(wanted, block.count)
+        rows, count = _positions(wanted, block.count)
         ranks = recode(block.ranks, categories, at(stand.label_ranks, tree)).ravel()
         first_child = tree.astype(jnp.uint32) + 1
 
@@ -68,6 +68,16 @@ def find_leaves(_: None, stand: Stand, block: Block, plan: Subsampling, categori
 
     leaves = lax.fori_loop(np.int32(0), stand.count, one_tree, jnp.zeros(TREES_PER_STAND * size, jnp.int32))
     return leaves.reshape(TREES_PER_STAND, size)
+
+
+def _positions(chosen: Array, count: Array) -> tuple[Array, Array]:
+    """The positions of the true entries among the first `count`, packed to the front, and how many there are."""
+
+    def step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        found, total = state
+        return put(found, total, index), total + at(chosen, index)
+
+    return lax.fori_loop(np.int32(0), count, step, (jnp.zeros(len(chosen), jnp.int32), np.int32(0)))
 
 
 def sum_leaves(_: None, means: Array, leaves: Array, trees: Array, rows: Array) -> Array:

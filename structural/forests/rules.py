@@ -32,7 +32,6 @@ class Rule(ABC):
     """The node's estimate comes from `passes` rounds of `update(sum of summarise(row, estimate), estimate)`."""
 
     passes: ClassVar[int] = 1
-    sides: ClassVar[int] = 1  # 2 if its labels have `above`
 
     def start(self, row: Array) -> Any:
         """The estimate before the first pass. `row` gives only the shape."""
@@ -50,7 +49,7 @@ class Rule(ABC):
 
 @dataclass(frozen=True)
 class MeanRule(Rule):
-    """Columns: one or more outcomes. Their residuals are the labels, as in a regression tree."""
+    """Columns: several outcomes. Their residuals are the labels, as in a regression tree."""
 
     def summarise(self, row: Array, estimate: Any) -> Array:
         return row[0] * _with_one(row)
@@ -64,9 +63,11 @@ class MeanRule(Rule):
 
 @dataclass(frozen=True)
 class EffectRule(Rule):
-    """Columns: outcome, treatment, instrument. Without an instrument, the treatment is its own."""
+    """Columns: outcome, treatment, instrument. Without an instrument, the treatment is its own.
 
-    sides: ClassVar[int] = 2
+    A mean is the effect of a constant, so with columns of ones this rule grows a regression tree. A causal forest and
+    its nuisance forests then share one compiled grower.
+    """
 
     def summarise(self, row: Array, estimate: Any) -> Array:
         weight, instrument = row[0], row[3]
@@ -74,6 +75,7 @@ class EffectRule(Rule):
 
     def update(self, totals: Array, estimate: Any) -> Array:
         means, products = totals / totals[0, 0]
+        means = jnp.where((totals[0] == totals[1]).all(), 0, means)  # a constant is not centred
         covariances = products - means[3] * means
         return jnp.where(np.arange(4) == 0, covariances[1] / covariances[2], means)
 
@@ -86,8 +88,6 @@ class EffectRule(Rule):
 @dataclass(frozen=True)
 class ArmsRule(Rule):
     """Columns: the outcome, then a treatment for each arm but the control."""
-
-    sides: ClassVar[int] = 2
 
     def summarise(self, row: Array, estimate: Any) -> Array:
         return row[0] * _with_one(row)[:, None] * _with_one(row)

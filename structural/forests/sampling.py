@@ -10,8 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from structural.numerics.indexing import at, put
-
 OUT_OF_BAG, GROW, FILL, UNUSED, ANY = range(5)
 
 
@@ -52,13 +50,3 @@ def roles(plan: Subsampling, tree: Array, clusters: Array) -> Array:
     inside = (uniform(scramble(plan.seed, 3 * jnp.maximum(bag, 1) + 1), clusters) < 0.5) ^ (bag == 0)
     draw = uniform(scramble(plan.seed, 3 * tree + 2), clusters)
     return inside * (np.int8(GROW) + (draw >= plan.grow) + (draw >= plan.grow + plan.fill))
-
-
-def positions(chosen: Array, count: Array) -> tuple[Array, Array]:
-    """The positions of the true entries among the first `count`, packed to the front, and how many there are."""
-
-    def step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        found, total = state
-        return put(found, total, index), total + at(chosen, index)
-
-    return lax.fori_loop(np.int32(0), count, step, (jnp.zeros(len(chosen), jnp.int32), np.int32(0)))

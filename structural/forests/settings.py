@@ -51,12 +51,12 @@ class Forest:
         usual = min(math.ceil(math.sqrt(features)) + 20, math.ceil(0.9 * features))
         return min(self.features_per_split or usual, features)
 
-    def rows_needed(self, rule: Rule) -> int:
+    def rows_needed(self, treated: bool) -> int:
         """Below this many rows, most trees cannot make a single split."""
-        return math.ceil(2 * rule.sides * self.min_leaf / (self.sample_fraction * self.grow_fraction))
+        return math.ceil(2 * (1 + treated) * self.min_leaf / (self.sample_fraction * self.grow_fraction))
 
-    def require_rows(self, rows: Rows, rule: Rule) -> None:
-        if rows.weighted < (needed := self.rows_needed(rule)):
+    def require_rows(self, rows: Rows, treated: bool) -> None:
+        if rows.weighted < (needed := self.rows_needed(treated)):
             raise DataError(
                 f"There are too few rows for min_leaf={self.min_leaf}: {rows.weighted:,}, where a tree needs "
                 f"{needed:,} to make one split. Lower min_leaf=, or bring more rows."
@@ -67,13 +67,20 @@ class Forest:
         grower(rows, self._shape(rows, rule), columns)
 
     def grow(
-        self, rows: Rows, rule: Rule, columns: np.ndarray, seed: int, description: str | None, bag_size: int = 2
+        self,
+        rows: Rows,
+        rule: Rule,
+        columns: np.ndarray,
+        seed: int,
+        description: str | None,
+        treated: bool = False,
+        bag_size: int = 2,
     ) -> Grove:
-        count, min_rows = self.trees + self.trees % 2, 2 * rule.sides * self.min_leaf
-        leaves = 1 + 1.3 * len(rows) * self.sample_fraction * self.grow_fraction / min_rows
+        count, least = self.trees + self.trees % 2, (1 + treated) * self.min_leaf
+        leaves = 1 + 0.65 * len(rows) * self.sample_fraction * self.grow_fraction / least
         floats = count * (2 * leaves + len(rows.categories.owner) / 2)
         require_memory(floats, f"A forest of {count:,} trees on {len(rows):,} rows", SMALLER_FOREST)
-        limits = Limits.of(self.min_leaf, min_rows, self.min_share, self.tried_features(rows.ranks.shape[1]))
+        limits = Limits.of(least, treated * self.min_leaf, self.min_share, self.tried_features(rows.ranks.shape[1]))
         in_half = 2 * self.sample_fraction
         subsampling = seed, bag_size, in_half * self.grow_fraction, in_half * (1 - self.grow_fraction)
         return Grove.grow(rows, columns, self._shape(rows, rule), limits, subsampling, count, description)

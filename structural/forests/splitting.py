@@ -30,16 +30,16 @@ class Shape(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """A node needs `min_rows` rows before any split of it can leave `min_leaf` where they are needed."""
+    """A child needs `min_leaf` rows, and `min_side` of them on each side of the node's mean treatment."""
 
     min_leaf: Any
-    min_rows: Any
+    min_side: Any
     min_share: Any
     features_per_split: Any
 
     @classmethod
-    def of(cls, min_leaf: int, min_rows: int, min_share: float, features_per_split: int) -> "Limits":
-        return cls(np.float32(min_leaf), np.int32(min_rows), np.float32(min_share), np.int32(features_per_split))
+    def of(cls, min_leaf: int, min_side: int, min_share: float, features_per_split: int) -> "Limits":
+        return cls(np.float32(min_leaf), np.float32(min_side), np.float32(min_share), np.int32(features_per_split))
 
 
 class Node(NamedTuple):
@@ -159,9 +159,9 @@ def _histogram(shape: Shape, node: Node, features: Array, grid: _Grid, estimate:
         histogram, total, places, channels = state
         return add(histogram, places, channels), total + channels, *load(index + 1)
 
-    places, channels = load(node.start)
-    empty = jnp.zeros(((_MOST_BINS + 1) * shape.width, len(channels)), jnp.float32)
-    return lax.fori_loop(node.start, node.stop, step, (empty, jnp.zeros_like(channels), places, channels))[:2]
+    places, nothing = (jnp.zeros_like(part) for part in jax.eval_shape(load, node.start))
+    empty = jnp.zeros(((_MOST_BINS + 1) * shape.width, len(nothing)), jnp.float32)
+    return lax.fori_loop(node.start - 1, node.stop, step, (empty, nothing, places, nothing))[:2]
 
 
 def _best_cuts(shape: Shape, limits: Limits, layout: Labels, histogram: Array, total: Array, bins: Array) -> Array:
@@ -186,11 +186,11 @@ def _gain(limits: Limits, layout: Labels, left: Array, total: Array) -> Array:
     """How far a cut separates the labels' means, or zero if a child would be too small. Channels come first."""
     right, outputs = total - left, layout.labels.size
     separation = sum((left[k] * right[0] - right[k] * left[0]) ** 2 for k in range(1, 1 + outputs))
-    smallest = jnp.minimum(left[0], right[0])
+    allowed = jnp.minimum(left[0], right[0]) >= limits.min_leaf
     for side in range(1 + outputs, 1 + outputs + (0 if layout.above is None else layout.above.size)):
         for child in (left, right):
-            smallest = jnp.minimum(smallest, jnp.minimum(child[side], child[0] - child[side]))
+            allowed &= jnp.minimum(child[side], child[0] - child[side]) >= limits.min_side
     mass = 0 if layout.mass is None else -1
-    balanced = jnp.minimum(left[mass], right[mass]) >= limits.min_share * total[mass]
+    allowed &= jnp.minimum(left[mass], right[mass]) >= limits.min_share * total[mass]
     gain = separation / (left[0] * right[0])
-    return jnp.where((smallest >= limits.min_leaf) & balanced & (gain < jnp.inf), gain, 0)
+    return jnp.where(allowed & (gain < jnp.inf), gain, 0)

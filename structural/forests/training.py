@@ -70,7 +70,7 @@ class Training:
 
     def prepare(self, helped: list[np.ndarray], regression: LocalRegression) -> None:
         """Start every compilation at once, in the order of need. Only the arrays' shapes are read."""
-        self.model.require_rows(self.rows, regression.rule)
+        self.model.require_rows(self.rows, regression.treated)
         for values in helped:
             averaging.prepare(self.helper, self.rows, LocalRegression.of_means(self.sample.weights, values), False)
         averaging.prepare(self.model, self.rows, regression, True)
@@ -116,7 +116,7 @@ class Training:
 
     def weighted(self, kind: type[Fit], rule: Rule, values: np.ndarray, /, **own: Any) -> Fit:
         """A fit that predicts from the weights on its training rows. `rule` reads `values`."""
-        self.model.require_rows(self.rows, rule)
+        self.model.require_rows(self.rows, treated=False)
         columns = np.column_stack([self.sample.weights, values])
         self.model.prepare(self.rows, rule, columns.shape[1])
         router(self.rows)
@@ -161,6 +161,6 @@ def out_of_bag_means(
     sample = dataclasses.replace(sample, weights=sample.weights if among is None else sample.weights * among)
     training = Training(Forest(4 * trees), sample, Rows.of(sample), seed, progress)
     regression = LocalRegression.of_means(sample.weights, np.where(sample.weights > 0, target.T, 0.0).T)
-    training.helper.require_rows(training.rows, regression.rule)
+    training.helper.require_rows(training.rows, regression.treated)
     averaging.prepare(training.helper, training.rows, regression, intervals=False)
     return training.out_of_bag(regression, "nuisance").reshape(target.shape)

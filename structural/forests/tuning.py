@@ -54,7 +54,7 @@ class Tuner:
             )
             for _ in range(_CANDIDATES)
         ]
-        return [model for model in drawn if model.rows_needed(self.regression.rule) <= self.rows.weighted]
+        return [model for model in drawn if model.rows_needed(self.regression.treated) <= self.rows.weighted]
 
     def _losses(self, candidate: Forest) -> np.ndarray:
         """Each row's loss under a small forest, less the part that a large one would not have."""
