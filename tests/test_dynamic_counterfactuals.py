@@ -48,11 +48,11 @@ def brute_force(before, after, steps=STEPS, paid=0.0):
 
 def test_each_draw_of_a_subsidy_is_solved_again(fit):
     out, draws = cf.evaluate(fit, SUBSIDY, draws=3, money={"replace": 700}), fit.parameter_draws(3)
-    change = out.idata.posterior.sel(world="change").squeeze()
+    change = {name: out.idata.posterior[name].sel(world="change").squeeze() for name in out.quantities}
     for draw in range(3):
         point = {name: draws[name][draw] for name in TRUTH}
         share, surplus, cost, _ = brute_force(point, point | {"replace": point["replace"] - 1}, paid=1.0)
-        found = change.isel(draw=draw)
+        found = {name: values[draw] for name, values in change.items()}
         assert float(found["share"].sel(item="replace")) == pytest.approx(share, rel=1e-7)
         money = [
             float(found[name]) * point["replace"] / 700 for name in ("consumer_surplus", "subsidy_cost", "welfare")

@@ -113,7 +113,7 @@ def test_increments_cut_off_at_both_ends_get_their_maximum_likelihood_estimate()
 
 
 def test_two_step_errors_allow_for_the_transitions_as_the_full_likelihood_does():
-    """With two periods a unit and rare wear, much of what is known about upkeep hangs on the transitions."""
+    """When wear is rare, much of what is known about upkeep hangs on the transitions."""
     data = bus_data(
         datasets.simulate_buses(20, 400, replacement_cost=3, maintenance=8, increments=[0.97, 0.03], states=8)
     )

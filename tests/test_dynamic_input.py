@@ -123,7 +123,7 @@ def test_a_model_that_does_not_fit_the_panel(options, shift, words):
 
 
 def raw_file():
-    """Group 2's layout: 4 buses that go 3,000 miles a month from May 1981. The first gets engines at 10,000 and 31,000."""
+    """Group 2's layout: 4 buses that go 3,000 miles a month from May 1981. The first gets two new engines."""
     headers = [[bus, 5, 81, 0, 0, 10_000 * (bus == 1), 0, 0, 31_000 * (bus == 1), 5, 81] for bus in range(1, 5)]
     return "".join(f"{n:7d}\n" for header in headers for n in [*header, *range(3000, 150_000, 3000)]).encode() + b"\x1a"
 

@@ -61,7 +61,7 @@ class Solved(ABC):
         """Where each type's units are."""
 
     def values(self, *, relative: bool = False, draws: int = 200) -> Curves:
-        """The value of each state before the period's shocks are seen; with `relative`, less that of the first state."""
+        """The value of each state before the period's shocks are seen; with `relative`, less the first state's."""
         return self._by_state("relative_value" if relative else "value", ["value"], draws)
 
     def policy(self, *, draws: int = 200) -> Curves:
@@ -207,7 +207,7 @@ class Solved(ABC):
 
 def fingerprint(payoffs: Payoffs, specification: Specification, point: Values) -> np.ndarray:
     """A few weighted sums of the utilities at `point`, by which another function can be told from this one."""
-    found = utilities(payoffs, specification.available, point)[0]
+    found = np.nan_to_num(utilities(payoffs, specification.available, point)[0])
     return np.array([np.cos(np.arange(found.size) * rate) @ np.arcsinh(found) for rate in (0.0, 1.0, 0.1)])
 
 

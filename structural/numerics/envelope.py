@@ -68,7 +68,7 @@ def cheapest_ordering(rows: np.ndarray, columns: np.ndarray, natural: np.ndarray
 class Envelope(NamedTuple):
     """Where the factors are worked out.
 
-    Run `2 * place + side` has a start and a base, and holds its entry `k` in slot `base + k`. A run of U ends in the pivot.
+    Run `2 * place + side` has a start and a base, and holds entry `k` in slot `base + k`. U's runs end in a pivot.
     """
 
     runs: Int[Array, "run 2"]

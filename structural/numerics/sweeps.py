@@ -41,7 +41,7 @@ class Factors(NamedTuple):
 
 
 class Sweeps(NamedTuple):
-    """Symmetric Gauss-Seidel: approximate factors that are just the entries of `M`, below and then above the diagonal."""
+    """Symmetric Gauss-Seidel: approximate factors made of the entries of `M`, below and then above the diagonal."""
 
     steps: Int[Array, "step 2"]
     entries: Int[Array, " step"]
