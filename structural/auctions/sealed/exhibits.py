@@ -43,7 +43,8 @@ def _at_each_bid(fit: "FirstPriceFit", nodes: np.ndarray, curves: np.ndarray) ->
 
 
 def value_draws(fit: "FirstPriceFit") -> np.ndarray:
-    return _in_money(fit, fit.sample.standard + _at_each_bid(fit, fit.bids[1:], fit.values[1:] - fit.bids[1:]))
+    margins = fit.margin_factors * _at_each_bid(fit, fit.bids[1:], fit.values[1:] - fit.bids[1:])
+    return _in_money(fit, fit.sample.standard + margins)
 
 
 def log_densities(fit: "FirstPriceFit") -> np.ndarray:

@@ -79,7 +79,7 @@ class FirstPriceFit(Fit):
                 margins, (middle, np.minimum(lower, middle), np.maximum(upper, middle)), strict=True
             ):
                 margin[rows] = np.interp(own, nodes, np.maximum(curve, 0.0))
-        money = self.data.bids + sample.sign * sample.scale[auction] * margins
+        money = self.data.bids + sample.sign * sample.scale[auction] * self.margin_factors * margins
         return pd.DataFrame(
             money[[0, 1, 2] if sample.sign > 0 else [0, 2, 1]].T, self.data.table.index, ["estimate", "lower", "upper"]
         )
@@ -154,6 +154,16 @@ class FirstPriceFit(Fit):
     def cell_rows(self) -> list[np.ndarray]:
         order = np.argsort(self.sample.cell.astype(np.int16), kind="stable")
         return np.split(order, np.cumsum(np.bincount(self.sample.cell + 1))[:-1])[1:]
+
+    @cached_property
+    def margin_factors(self) -> np.ndarray:
+        """By row. A margin goes as the bid's rank plus the odds of a rival's absence, which vary within a stratum."""
+        sample, factors = self.sample, np.ones(self.sample.cell.size)
+        for cell, rows in enumerate(self.cell_rows) if (sample.absence != 1).any() else ():
+            excluded = self.excluded[0][tuple(sample.cells[cell])]
+            odds, ranks = excluded / (1 - excluded), np.interp(sample.standard[rows], self.bids[0, cell], RANKS)
+            factors[rows] = (ranks + odds * sample.absence[self.data.auctions[0][rows]]) / (ranks + odds)
+        return factors
 
     def _data_groups(self) -> dict[str, xr.Dataset]:
         used, rows = np.flatnonzero(self.sample.cell >= 0), np.arange(1, len(self.values))

@@ -38,7 +38,7 @@ class FirstPrice:
         trim: Instead, leave out this share of bids in each tail. It biases the answers, and serves to reproduce
             studies that do so.
         priors: NumPyro distributions to replace those of the sites `level`, `log_spread`, `tails`, `shape`,
-            `cell_level` and `cell_shape`.
+            `cell_level`, `cell_spread` and `cell_shape`.
     """
 
     _: KW_ONLY

@@ -81,10 +81,18 @@ class _Problem:
         ]
         low, middle, high = np.quantile(sample.standard[sample.cell >= 0], [0.05, 0.5, 0.95])
         self.width = width = high - low or 1.0
-        # Of the three spreads that are estimated, these are what a single further observation would say.
-        self.least = {"shape": 0.25, "cell_level": 0.005 * width, "cell_shape": 0.02}
+        # Of the spreads that are estimated, these are what a single further observation would say.
+        self.least = {"shape": 0.25, "cell_level": 0.005 * width, "cell_spread": 0.01, "cell_shape": 0.02}
+        if self.groups.size > 1:
+            # Unequal bidders bend one another's bids, above all near the top.
+            self.least["shape"] = 0.8
         self.moments = {"level": (middle, 3 * width), "log_spread": (np.log(width), 2.0), "tails": (0.3, 0.6)}
-        self.moments |= {"shape": (0.0, 1.0), "cell_level": (0.0, 0.1 * width), "cell_shape": (0.0, 0.2)}
+        self.moments |= {
+            "shape": (0.0, 1.0),
+            "cell_level": (0.0, 0.1 * width),
+            "cell_spread": (0.0, 0.2),
+            "cell_shape": (0.0, 0.2),
+        }
         self.moments |= {name: rough_moments(prior) for name, prior in replaced.items()}
         self.slopes = [self._crude_slopes(cell) for cell in cells]
         self._whiten()

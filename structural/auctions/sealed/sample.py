@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import logit
 
 from structural.auctions.sealed.data import BidData
 from structural.auctions.sealed.entry import (
@@ -17,7 +18,7 @@ from structural.auctions.sealed.entry import (
     require_binomial_counts,
     reserve_binds,
 )
-from structural.auctions.sealed.scaling import Effect, Regression
+from structural.auctions.sealed.scaling import Regression
 from structural.errors import DataError
 from structural.results.result import Finding
 from structural.storable import storable
@@ -42,6 +43,7 @@ class Sample:
         cell: By row; -1 if the bid is left out.
         cells: The market and the group of each cell.
         blur: The sampling error of `standard` that comes from the covariates' effect, as a constant and a proportion.
+        absence: By auction: the odds that the reserve keeps a bidder away, over those of its market.
     """
 
     sign: float
@@ -55,6 +57,7 @@ class Sample:
     cell: np.ndarray
     cells: np.ndarray
     blur: tuple[float, float]
+    absence: np.ndarray
     coefficients: np.ndarray
     covariance: np.ndarray
 
@@ -97,7 +100,7 @@ class _Builder:
         self.auction = data.auctions[0].astype(np.int64)
         self.stratum = np.zeros(len(bidders), np.int64)
         self.design, self.names = data.design[:2]
-        self.first_effect: Effect | None = None
+        self.leniency = np.zeros(len(bidders))
         self.findings: dict[str, Finding] = {}
         if binding and data.reserves is not None:
             self.reserves = data.reserves
@@ -106,7 +109,8 @@ class _Builder:
 
     def sort_into_cells(self, least: int) -> None:
         data, known = self.data, self.model.rivals == "known"
-        keys = distinct_rows(np.column_stack([self.stratum, self.bidders * known]))[0]
+        self.kind = distinct_rows(self.bidders * known)[0]
+        keys = distinct_rows(np.column_stack([self.stratum, self.kind]))[0]
         alone = (self.bidders.sum(axis=1) < 2) & known
         bids = np.stack([np.bincount(keys, column) for column in data.counts.T], axis=1)[keys]
         rare = ((bids < least) & (self.bidders > 0)).any(axis=1) & ~alone
@@ -146,14 +150,16 @@ class _Builder:
     def standardise(self) -> None:
         used = self.cell >= 0
         bids, auction, count = self.data.bids[used], self.auction[used], len(self.bidders)
-        regression = Regression(self.design, auction, self.cell[used])
-        regression.require_identified(self.names if self.first_effect is None else ())
+        # Strata get no intercepts, because the differences between them are what pins down the reserve's effect.
+        kinds = self.kind[auction] * self.bidders.shape[1] + self.data.groups[0][used]
+        regression = Regression(self.design, auction, kinds)
+        regression.require_identified(self.names)
         if self.binding:
             excess = np.maximum(self.sign * (bids - self.reserves[auction]), 0.0)
             if not np.quantile(excess, 0.5) > 0:
                 raise DataError("Most bids equal the reserve, so they say nothing of values. Check reserve= and bid=.")
             self.effect = regression.fit_scale(excess, 0.02 * bids)
-            scale = np.exp(self.effect.index + self._stratum_index())
+            scale = np.exp(self.effect.index)
             self.shift, self.scale = self.sign * self.reserves, scale * np.median(excess / scale[auction])
         elif self.model.heterogeneity == "additive":
             self.effect = regression.fit(bids)
@@ -167,12 +173,6 @@ class _Builder:
             self.scale = np.exp(self.effect.index + np.mean(logs - self.effect.index[auction]))
         self.standard = (self.sign * self.data.bids - self.shift[self.auction]) / self.scale[self.auction]
 
-    def _stratum_index(self) -> np.ndarray | float:
-        """Each stratum's mean of the first regression's index, which the second has to leave to the intercepts."""
-        if self.first_effect is None:
-            return 0.0
-        return (np.bincount(self.stratum, self.first_effect.index) / np.bincount(self.stratum))[self.stratum]
-
     def stratify(self) -> bool:
         """Where the reserve keeps more bidders from some auctions than from others, treat them as separate markets."""
         leniency = np.round(self.effect.index - self.log_reserve, 9)
@@ -185,10 +185,9 @@ class _Builder:
         levels = np.unique(leniency)
         edges = levels if levels.size <= strata else np.quantile(leniency, np.arange(strata) / strata)
         self.stratum = np.unique(np.searchsorted(edges, leniency, "right"), return_inverse=True)[1]
-        self.first_effect = self.effect
-        within = np.round(self.effect.index - self._stratum_index(), 9)
-        self.design = within[:, None] * (self.stratum[:, None] == np.arange(self.stratum.max() + 1))
-        message = f"The reserve binds more in some auctions than in others: {self.design.shape[1]} strata are fitted."
+        self.leniency = leniency - leniency.mean()
+        self.design = np.column_stack([self.design, self.leniency**2])
+        message = f"The reserve binds more in some auctions than in others: {self.stratum.max() + 1} strata are fitted."
         self.findings["strata"] = Finding(message)
         return True
 
@@ -234,21 +233,42 @@ class _Builder:
         rest = " They count as rivals, but are left out of the bid distribution and have no valuations."
         self.findings["outliers"] = Finding(message + rest, problem=True)
 
+    def _blur(self) -> tuple[float, float]:
+        used = self.cell >= 0
+        if self.model.trim:
+            return 0.0, 0.0
+        if self.stratum.any():
+            # Auctions within a stratum still differ a little in shape, which blurs the edges as an error would.
+            return 0.0, 0.015 + Regression(self.design, self.auction[used], self.cell[used]).error(
+                self.effect.covariance
+            )
+        additive = self.model.heterogeneity == "additive" and not self.binding
+        return (self.effect.error / self.scale[0], 0.0) if additive else (0.0, self.effect.error)
+
+    def _relative_absence(self, excluded: np.ndarray) -> np.ndarray:
+        """Each auction's odds of a bidder being kept away over its market's, from the trend across the strata."""
+        kept = self.market >= 0
+        if np.ptp(self.stratum[kept]) == 0:
+            return np.ones(kept.size)
+        market, bidders = self.market[kept], self.bidders[kept]
+        usual = (np.bincount(market, self.leniency[kept]) / np.bincount(market))[self.market]
+        share = np.clip((excluded[market] * bidders).sum(axis=1) / bidders.sum(axis=1), 0.01, 0.99)
+        slope = np.polyfit(usual[kept], logit(share), 1, w=np.sqrt(share * (1 - share)))[0]
+        return np.exp(slope * (self.leniency - usual))
+
     def sample(self) -> Sample:
         known = self.model.rivals == "known"
         markets = markets_of(self.market, self.bidders if known else None, self.data.counts)
+        absence = np.ones(len(self.market))
         if self.binding and known:
-            entries = [market.draw_entry(0, np.random.default_rng(0), binding=True) for market in markets]
+            excluded = [market.draw_entry(0, np.random.default_rng(0), binding=True).excluded[0] for market in markets]
             if self.data.potential is None:
-                require_binomial_counts(markets, [entry.excluded[0] for entry in entries])
+                require_binomial_counts(markets, excluded)
+            absence = self._relative_absence(np.array(excluded))
         # A cell that has lost every bid to the screen is dropped.
         used = self.cell >= 0
         filled, self.cell[used] = np.unique(self.cell[used], return_inverse=True)
-        additive = self.model.heterogeneity == "additive" and not self.binding
-        # Auctions within a stratum still differ a little in their shape, which blurs the edges as an error would.
-        error = 0.0 if self.model.trim else self.effect.error + 0.005 * (self.first_effect is not None)
-        blur = (error / self.scale[0], 0.0) if additive else (0.0, error)
-        effect, terms = self.first_effect or self.effect, len(self.names)
+        effect, terms = self.effect, len(self.names)
         return Sample(
             sign=self.sign,
             binding=self.binding,
@@ -260,7 +280,8 @@ class _Builder:
             markets=markets,
             cell=self.cell,
             cells=self.cells[filled],
-            blur=blur,
+            blur=self._blur(),
+            absence=absence,
             coefficients=effect.coefficients[:terms],
             covariance=effect.covariance[:terms, :terms],
         )

@@ -69,6 +69,10 @@ class Regression:
                 break
         return self._effect(coefficients, score)
 
+    def error(self, covariance: np.ndarray) -> float:
+        """The typical error of an index with these uncertain coefficients, within the cells."""
+        return float(np.sqrt(max(np.sum(covariance * self._gram), 0.0) / self._cell.size))
+
     def _centred(self, outcome: np.ndarray) -> np.ndarray:
         return outcome - (np.bincount(self._cell, outcome) / self._sizes)[self._cell]
 
@@ -79,5 +83,4 @@ class Regression:
         sums = sparse.csr_array((self._centred(residual), (self._auction, self._cell)), self._bids.shape)
         scores = self._design * sums.sum(axis=1)[:, None] - sums @ self._means
         covariance = self._inverse @ (scores.T @ scores) @ self._inverse
-        error = np.sqrt(max(np.sum(covariance * self._gram), 0.0) / residual.size)
-        return Effect(self._design @ coefficients, coefficients, covariance, float(error))
+        return Effect(self._design @ coefficients, coefficients, covariance, self.error(covariance))

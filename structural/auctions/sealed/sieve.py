@@ -20,7 +20,7 @@ from structural.auctions.sealed.inversion import rival_mix
 from structural.auctions.sealed.ranks import RANKS, SEGMENTS, full_ranks, rank_at
 
 COSINES, CELL_TERMS = 28, 13
-SITES = ("level", "log_spread", "tails", "shape", "cell_level", "cell_shape")
+SITES = ("level", "log_spread", "tails", "shape", "cell_level", "cell_spread", "cell_shape")
 _SHARPNESS = 4.0
 
 
@@ -37,7 +37,11 @@ BASIS = _basis()
 
 def site_shapes(groups: int, cells: int) -> dict[str, tuple[int, int]]:
     shapes = {"level": (groups, 1), "log_spread": (groups, 1), "tails": (groups, 2), "shape": (groups, COSINES)}
-    return shapes | ({"cell_level": (cells, 1), "cell_shape": (cells, CELL_TERMS)} if cells > groups else {})
+    return shapes | (
+        {"cell_level": (cells, 1), "cell_spread": (cells, 1), "cell_shape": (cells, CELL_TERMS - 1)}
+        if cells > groups
+        else {}
+    )
 
 
 def log_curve(sites: Mapping[str, Any], group: Any, xp: Any) -> tuple[Any, Any]:
@@ -45,7 +49,7 @@ def log_curve(sites: Mapping[str, Any], group: Any, xp: Any) -> tuple[Any, Any]:
     level = sites["level"][..., group, :]
     log_slope = (xp.concatenate([sites[name] for name in SITES[1:4]], axis=-1) @ BASIS)[..., group, :]
     if "cell_level" in sites:
-        return level + sites["cell_level"], log_slope + sites["cell_shape"] @ BASIS[:CELL_TERMS]
+        return level + sites["cell_level"], log_slope + sites["cell_spread"] + sites["cell_shape"] @ BASIS[1:CELL_TERMS]
     return level, log_slope
 
 
