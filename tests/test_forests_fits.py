@@ -52,7 +52,7 @@ def fit(data):
     return forests.CausalForest(400).fit(data, **TREATED)
 
 
-# grf 2.6.1 with its defaults on the same rows, from benchmarks/forests_accuracy.py: mean RMSE and coverage of five seeds.
+# grf 2.6.1 with its defaults on the same rows (benchmarks/forests_accuracy.py): RMSE and coverage over five seeds.
 @pytest.mark.parametrize(
     ("design", "error", "coverage"),
     [

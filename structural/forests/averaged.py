@@ -69,6 +69,12 @@ class AveragedFit(ForestFit):
             return self._labelled(self.sample.index, self._bounded(with_interval(*self.out_of_bag, level)))
         return self._table(self._points(new), level, progress)
 
+    def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
+        predictions = self.predict(level=level)
+        if len(self.outputs) > 1:
+            predictions = predictions.stack()
+        return super().tables(level) | {"out of bag": predictions}
+
     def _predict_linear(
         self, points: Points, level: float, linear: Any, penalty: float | None, description: str | None
     ) -> pd.DataFrame:

@@ -55,15 +55,17 @@ class CausalFit(EffectFit):
             return pd.DataFrame(self.expected_treatment, self.sample.index, [self.treatment.name])
         return pd.DataFrame(with_control(self.expected_treatment), self.sample.index, list(self.treatment.arms))
 
-    def scores(self) -> pd.DataFrame:
+    def scores(self, *, doubly_robust: bool = True) -> pd.DataFrame:
         """Each training row's doubly robust score for each action, ready for `policy.PolicyTree`.
 
-        With arms, a score is for the outcome under that arm. With a dose, it is for the gain per unit if the dose is
-        left alone (`keep`), or is changed a little (`raise`, `lower`).
+        With arms, a score is for the outcome under that arm; `doubly_robust=False` gives inverse-propensity scores.
+        With a dose, it is for the gain per unit if the dose is left alone (`keep`), or is changed a little (`raise`,
+        `lower`). A row of zero weight gets the forest's prediction.
         """
         if self.treatment.arms is None:
             return self._action_scores()
-        by_arm, finding = self._arm_scores(np.ones(len(self.sample), bool))
+        rows, by_arm = self.sample.weights > 0, self._predicted * doubly_robust
+        by_arm[rows], finding = self._arm_scores(rows, by_arm)
         if finding.problem:
             warn(finding.message)
         return pd.DataFrame(by_arm, self.sample.index, list(self.treatment.arms))
@@ -88,16 +90,16 @@ class CausalFit(EffectFit):
         arms = treatment.arms or ()
         return scores.check_overlap(propensity, treatment.indicators[rows], arms, estimand, name=repr(treatment.name))
 
-    def _arm_scores(self, rows: np.ndarray) -> tuple[np.ndarray, Finding]:
+    def _arm_scores(self, rows: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, Finding]:
         propensity, finding = self._checked_propensity("ate", rows)
-        arrays = self.sample.outcome[rows], self.treatment.indicators[rows], self._predicted[rows]
+        arrays = self.sample.outcome[rows], self.treatment.indicators[rows], predicted[rows]
         return scores.arm_scores(*arrays, propensity), finding
 
     def _score(self, estimand: str, rows: np.ndarray) -> tuple[Score, tuple[Finding, ...]]:
         if self.treatment.arms is None:
             return self._dose_score(estimand, rows)
         if estimand == "ate":
-            by_arm, finding = self._arm_scores(rows)
+            by_arm, finding = self._arm_scores(rows, self._predicted)
             return Score(by_arm[:, 1:] - by_arm[:, :1]), (finding,)
         propensity, finding = self._checked_propensity(estimand, rows)
         treated = 1 - propensity[:, 0] if estimand == "att" else propensity[:, 1]

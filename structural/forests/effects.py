@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from structural import scores
-from structural.errors import DataError, listing, require_one_of, show
+from structural.errors import DataError, listing, require_one_of, show, warn
 from structural.forests import ranking, selection
 from structural.forests.averaged import AveragedFit
 from structural.forests.calibration import Calibration
@@ -23,6 +23,7 @@ from structural.scores import Average, Score
 from structural.tables.frames import position
 from structural.tables.sample import Treatment
 
+_FEW_ROWS = 10
 DESCRIPTIONS = scores.ESTIMANDS | {"late": "Average effect on compliers"}
 
 
@@ -99,7 +100,7 @@ class EffectFit(AveragedFit):
         names = [name[1] if by is None else name[0] if len(self.outputs) == 1 else name for name in names]
         details = {"observations": int(sum(rows.sum() for rows in groups.values()))}
         if by is None and subset is None and estimand == "ate":
-            row_scores = self._effect_scores(np.ones(len(self.sample), bool))[0]
+            row_scores = self._effect_scores(self.sample.weights > 0)[0]
             details["scores"] = pd.DataFrame(row_scores, self.sample.index, list(self.outputs)).squeeze(axis=1)
         average = Average(values, influence, self.sample.clusters)
         return self._reported(average, DESCRIPTIONS[estimand], names, findings, **details)
@@ -140,7 +141,7 @@ class EffectFit(AveragedFit):
         if self.kind == "Causal" and len(self.outputs) == 1:
             target, regressors = self._regression.outcomes[:, 0], regressors * self._regression.treatments
         else:
-            target = self._effect_scores(np.ones(len(effect), bool))[0][:, output]
+            target = self._effect_scores(weights > 0)[0][:, output]
         return Calibration.of(scores.project(target, regressors, names, weights, self.sample.clusters))
 
     def rank_effect(
@@ -166,7 +167,7 @@ class EffectFit(AveragedFit):
             ranks = selection.priorities(self.sample, priority, self.out_of_bag[0][:, output])
         row_scores, findings = self._effect_scores(rows)
         units = self._grove.rows.in_table_order(self._grove.rows.clusters)[rows]
-        arrays = row_scores[:, output], ranks[rows], self.sample.weights[rows], units
+        arrays = row_scores[rows, output], ranks[rows], self.sample.weights[rows], units
         return ranking.rank_effect(*arrays, weighting, seed, findings, self.assumptions)
 
     def holding_out(self, share: float, seed: int = 0) -> tuple[Self, np.ndarray]:
@@ -219,12 +220,17 @@ class EffectFit(AveragedFit):
         return regression.outcomes[:, 0] - np.sum(regression.treatments * self.out_of_bag[0], axis=1)
 
     def _effect_scores(self, rows: np.ndarray) -> tuple[np.ndarray, tuple[Finding, ...]]:
+        """All rows by effects. Those outside `rows` keep the forest's estimate."""
         score, findings = self._score("ate", rows)
-        return score.numerator.reshape(rows.sum(), -1), findings
+        by_row = self.out_of_bag[0].copy()
+        by_row[rows] = score.numerator.reshape(rows.sum(), -1)
+        return by_row, findings
 
     def _action_scores(self) -> pd.DataFrame:
         """Gains over the control arm, or over keeping a dose as it is."""
-        gain = self._effect_scores(np.ones(len(self.sample), bool))[0]
+        gain, findings = self._effect_scores(self.sample.weights > 0)
+        for problem in Diagnostics(findings).problems:
+            warn(problem)
         if self.treatment.arms is None:
             return pd.DataFrame(gain * [0, 1, -1], self.sample.index, ["keep", "raise", "lower"])
         return pd.DataFrame(gain * [0, 1], self.sample.index, list(self.treatment.arms))
@@ -233,6 +239,10 @@ class EffectFit(AveragedFit):
         if rows.sum() < 2 or np.ptp(self.treatment.values[rows]) == 0:
             raise DataError(f"{self.treatment.name!r} does not vary among these {rows.sum():,} rows. Take more rows.")
         score, findings = self._score(estimand, rows)
+        counts = rows @ self.treatment.indicators if self.treatment.arms else rows.sum(keepdims=True)
+        if counts.min() < _FEW_ROWS:
+            words = f"This average rests on only {counts.min():.0f} rows{' of one arm' * bool(self.treatment.arms)}"
+            findings += (Finding(f"{words}, too few to trust its interval. Use larger groups.", problem=True),)
         part = scores.average(score, self.sample.weights[rows])
         influence = np.zeros((len(rows), len(part.values)))
         influence[rows] = part.influence

@@ -112,7 +112,9 @@ def _grow(
         left, right = _record(start, middle, fill_start, fill_middle), _record(middle, stop, fill_middle, fill_stop)
         kept = split.found & (fill_start < fill_middle) & (fill_middle < fill_stop)
         # A child that no row would fill is pruned: the node starts again as its other child.
-        own = jnp.where(kept, _record(*tree.record[:4], word), jnp.where(fill_middle == fill_start, right, left))
+        own = jnp.where(
+            kept, _record(start, stop, fill_start, fill_stop, word), jnp.where(fill_middle == fill_start, right, left)
+        )
         records = put(put(put(tree.records, tree.current, own), tree.size, left), tree.size + 1, right)
         size = tree.size + 2 * kept.astype(jnp.int32)
         current = next_to_visit(records, tree.current + (kept | ~split.found), size)

@@ -84,12 +84,12 @@ def _newton(moment: Moment, values: Array, weights: Array, start: Array) -> tupl
             following = inverse @ (weights @ by_row(parameters + share * step))
             return ~(jnp.linalg.norm(following / scale) <= length + _TOLERANCE) & (share > 1e-9)
 
-        return parameters + lax.while_loop(overshoots, lambda share: share / 2, 1.0) * step, length, count + 1
+        return parameters + lax.while_loop(overshoots, lambda share: share / 2, jnp.ones(())) * step, length, count + 1
 
     def unfinished(state: tuple[Array, Array, Array]) -> Array:
         return (state[1] > _TOLERANCE) & (state[2] < _NEWTON_STEPS)
 
-    root, length, _ = lax.while_loop(unfinished, iterate, (start, jnp.inf, 0))
+    root, length, _ = lax.while_loop(unfinished, iterate, (start, jnp.array(jnp.inf), jnp.array(0)))
     root = jnp.where(length <= _TOLERANCE, root, jnp.nan)
     return root, influence(root)[0]
 

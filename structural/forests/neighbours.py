@@ -33,8 +33,8 @@ class Neighbourhood(NamedTuple):
         """The standard error of `weights @ influence`, for an influence (rows by outputs) with a mean of zero."""
         scores = self.by_tree @ influence * self.by_tree.shape[0]
         first, second = scores[::2], scores[1::2]
-        sums = (np.sum((pair / 2) ** 2, axis=0) for pair in (first + second, first - second))
-        return np.sqrt(little_bags_variance(*sums, np.array(len(first))))
+        between, within = (np.sum((pair / 2) ** 2, axis=0) for pair in (first + second, first - second))
+        return np.sqrt(little_bags_variance(between, within, np.array(len(first))))
 
 
 Solver = Callable[[int, Neighbourhood], np.ndarray]

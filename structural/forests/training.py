@@ -124,7 +124,12 @@ class Training:
         return self._finished(kind, self.model, grove, (), **own)
 
     def _finished(self, kind: type[Fit], model: Forest, grove: Grove, findings: tuple[Finding, ...], **own: Any) -> Fit:
-        shared = {"sample": self.sample, "seed": self.seed, "table_order": self.table_order, "progress": self.progress}
+        shared: dict[str, Any] = {
+            "sample": self.sample,
+            "seed": self.seed,
+            "table_order": self.table_order,
+            "progress": self.progress,
+        }
         fit = kind(model=model, trees=grove.trees, findings=(*findings, *self._findings(grove)), **shared, **own)
         if self.warns:
             fit.warn_of_problems()

@@ -71,7 +71,7 @@ class CausalForest(Forest):
         unknown = [values for values, given in zip((doses(cause), sample.outcome), known, strict=True) if given is None]
         training.prepare(unknown, effect_regression(sample, sample.outcome, 0 * doses(cause)))
         expected = training.expected(doses(cause), "propensity") if known[0] is None else known[0]
-        findings = _overlap_findings(cause, expected, sample.weights > 0)
+        findings = _overlap_findings(cause, expected, sample.weights > 0, known[0] is not None)
         outcomes = training.expected(sample.outcome, "outcome")[:, 0] if known[1] is None else known[1]
         regression = effect_regression(sample, outcomes, expected)
         own = {"expected_outcome": outcomes, "expected_treatment": expected}
@@ -114,7 +114,7 @@ class InstrumentalForest(Forest):
         known = _known_treatment(frame, propensity, lever, "propensity"), _known_outcome(frame, expected_outcome)
         training.prepare([sample.outcome], effect_regression(sample, sample.outcome, 0 * doses(cause)))
         levers = training.expected(doses(lever), "instrument") if known[0] is None else known[0]
-        findings = _overlap_findings(lever, levers, sample.weights > 0)
+        findings = _overlap_findings(lever, levers, sample.weights > 0, known[0] is not None)
         expected = training.expected(doses(cause), "propensity")
         residuals = (doses(cause) - expected)[:, 0], (doses(lever) - levers)[:, 0]
         strength = scores.check_strength(*residuals, sample.weights, sample.clusters, repr(lever.name))
@@ -143,22 +143,30 @@ def _checked(column: Treatment | None, role: str, most_arms: int, weights: np.nd
     return column
 
 
-def _overlap_findings(cause: Treatment, expected: np.ndarray, rows: np.ndarray) -> list[Finding]:
+def _overlap_findings(cause: Treatment, expected: np.ndarray, rows: np.ndarray, known: bool) -> list[Finding]:
     """Refuses if the covariates determine the treatment. Where they do for some rows only, that is a problem."""
     name = repr(cause.name)
     if cause.arms is None:
-        scores.require_variation(doses(cause)[rows], expected[rows], name)
-        if len(values := np.unique(cause.values)) > 5:
-            return []
-        return [
-            Finding(f"{name} takes only the values {listing(values)}, and is read as a dose. For arms, pass control=.")
-        ]
+        return _dose_findings(cause.values[rows], expected[rows, 0], name, known)
     arrays = with_control(expected[rows]), cause.indicators[rows], cause.arms
     scores.check_overlap(*arrays, "overlap", name=name)
     try:
         return [scores.check_overlap(*arrays, name=name)[1]]
     except DataError as error:
         return [Finding(f"{error} The forest's estimates for such rows are extrapolated.", problem=True)]
+
+
+def _dose_findings(dose: np.ndarray, expected: np.ndarray, name: str, known: bool) -> list[Finding]:
+    scores.require_variation(dose[:, None], expected[:, None], name, least=1e-12 if known else 0.005)
+    findings, explained = [], 1 - np.mean((dose - expected) ** 2) / dose.var()
+    if explained > 0.95 and not known:
+        words = f"The covariates explain {explained:.1%} of the variance of {name}, so what is left may be mostly the "
+        findings.append(Finding(words + "helper forest's error. Pass its expected value as propensity=.", problem=True))
+    if len(values := np.unique(dose)) <= 5:
+        findings.append(
+            Finding(f"{name} takes only the values {listing(values)}, and is read as a dose. For arms, pass control=.")
+        )
+    return findings
 
 
 def _known(frame: pd.DataFrame, given: Any, argument: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A policy tree as text and as a figure."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from structural.policy.questions import Branch
 from structural.results import plots
@@ -36,7 +36,7 @@ def tree_figure(
             place, words, colour = sum(ends) / 2, plots.text(node.question.words(covariates)), "white"
             for end, answer in zip(ends, ("yes", "no"), strict=True):
                 panel.plot([place, end], [level, level + 1], color=plots.GREY, linewidth=1)
-                label = {"fontsize": 8, "ha": "center", "va": "center", "backgroundcolor": "white"}
+                label: dict[str, Any] = {"fontsize": 8, "ha": "center", "va": "center", "backgroundcolor": "white"}
                 panel.text((place + end) / 2, level + 0.45, answer, color=plots.GREY, **label)
         else:
             place = next(places)

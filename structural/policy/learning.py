@@ -110,8 +110,8 @@ def learn(
     such as `features`, `depth`, `method`, `costs` and `budget`.
     """
     _checked_options(options)
-    roles = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster, "weight": weight}
-    roles |= {"control": control, "propensity": propensity, "seed": seed, "progress": progress}
+    roles: dict[str, Any] = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster}
+    roles |= {"weight": weight, "control": control, "propensity": propensity, "seed": seed, "progress": progress}
     if instrument is None:
         return from_forest(CausalForest(trees).fit(data, **roles), seed=seed, **options)
     return from_forest(InstrumentalForest(trees).fit(data, instrument=instrument, **roles), seed=seed, **options)
@@ -195,9 +195,7 @@ def _choosing_scores(fit: EffectFit, method: str) -> np.ndarray:
         return np.c_[np.zeros(len(effects)), effects if arms else effects * [1, -1]]
     if not isinstance(fit, CausalFit) or arms is None:
         raise DataError("method='ipw' needs a treatment with arms, and no instrument. Use 'aipw' or 'cate'.")
-    received = fit.treatment.indicators
-    propensity, _ = scores.check_overlap(fit.propensity.to_numpy(), received, arms)
-    return scores.arm_scores(fit.sample.outcome, received, 0 * received, propensity)
+    return fit.scores(doubly_robust=False).to_numpy()
 
 
 def _rivals(tree: PolicyTreeFit, matrix: np.ndarray, values: np.ndarray, weights: np.ndarray) -> list[int]:

@@ -89,7 +89,7 @@ class Search:
         return np.array([max(np.asarray(values).max(), rows.rewards[rows.rows].sum(axis=0).max())])
 
     def _program(self, rows: Subset, min_leaf: int) -> Compiled:
-        return _program(*rows.values.shape[:1], _capacity(rows), rows.rewards.shape[1], min_leaf > 1)
+        return _program(len(rows.values), _capacity(rows), rows.rewards.shape[1], min_leaf > 1)
 
     def _bounded_root(self, rows: Subset, solve: Callable[[Subset, int], np.ndarray], to_beat: float) -> Cut | None:
         """Branch and bound on the root's cut. `solve` gives a child's best reward for each amount of the budget.

@@ -33,7 +33,7 @@ class Sweep(NamedTuple):
 
 
 def best_roots(constrained: bool, sweep: Sweep, first: Array, stop: Array) -> tuple[Array, Array]:
-    """For the root features `first` to `stop`: the best reward, and the rows left of the cut. -inf if there is no cut."""
+    """For the root features `first` to `stop`: the best reward (-inf with no cut), and the rows left of the cut."""
     place = jnp.arange(len(sweep.rewards), dtype=jnp.int32)
     mirrored = jnp.maximum(sweep.count - 1 - place, 0)
 

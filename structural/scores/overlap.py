@@ -63,10 +63,9 @@ def check_overlap(
     return raised, Finding(f"{words}; these propensities were raised to that floor.")
 
 
-def require_variation(received: ByArm, expected: ByArm, name: str) -> None:
-    """Refuse a treatment of which the covariates explain over 95% of the variance, out of sample."""
-    unexplained = np.mean((received - expected) ** 2, axis=0)
-    if (unexplained <= _LEAST_UNEXPLAINED * received.var(axis=0)).any():
+def require_variation(received: ByArm, expected: ByArm, name: str, least: float = _LEAST_UNEXPLAINED) -> None:
+    """Refuse a treatment of whose variance the covariates leave less than this share unexplained, out of sample."""
+    if (np.mean((received - expected) ** 2, axis=0) <= least * received.var(axis=0)).any():
         raise DataError(
             f"No overlap: the covariates all but determine {name}, so no similar rows differ in it. Leave out "
             "covariates that merely encode it. If a rule assigned it, this method cannot find its effect."

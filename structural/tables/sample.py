@@ -67,7 +67,7 @@ class Covariates:
 
     def decode(self, matrix: np.ndarray) -> pd.DataFrame:
         """The matrix as a table again, with its labels."""
-        table = pd.DataFrame(matrix, columns=list(self.names))
+        table = pd.DataFrame(matrix, columns=list(self.names), copy=False)
         for name, labels in self.levels.items():
             table[name] = pd.Categorical.from_codes(table[name].fillna(-1).astype(int), labels)
         return table
