@@ -26,7 +26,7 @@ TOP_LEVEL = [
 ]
 PACKAGES = [
     *("choice", "shopping", "markets", "dynamic", "auctions", "counterfactual", "demand"),
-    *("forests", "policy", "scores", "datasets"),
+    *("causal", "forests", "policy", "scores", "datasets"),
 ]
 
 

@@ -8,6 +8,7 @@ from structural.errors import ConvergenceError, DataError, StructuralWarning
 if TYPE_CHECKING:
     from structural import (
         auctions,
+        causal,
         choice,
         counterfactual,
         datasets,
@@ -29,6 +30,7 @@ __all__ = [
     "DataError",
     "StructuralWarning",
     "auctions",
+    "causal",
     "choice",
     "counterfactual",
     "datasets",

@@ -1,6 +1,7 @@
 """Real data by name, and simulated data with a known truth."""
 
 from structural.datasets.buses import rust_buses, simulate_buses
+from structural.datasets.designs import simulate_ad_positions, simulate_airline, simulate_confounding
 from structural.datasets.heterogeneous import simulate_effects
 from structural.datasets.journey import complete_journey
 from structural.datasets.real import available, load
@@ -17,9 +18,12 @@ __all__ = [
     "complete_journey",
     "load",
     "rust_buses",
+    "simulate_ad_positions",
+    "simulate_airline",
     "simulate_bids",
     "simulate_buses",
     "simulate_choices",
+    "simulate_confounding",
     "simulate_effects",
     "simulate_markets",
     "simulate_search",

@@ -11,7 +11,7 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import Transform
 
 # Importing a family marks its classes as storable.
-from structural import auctions, choice, counterfactual, dynamic, forests, markets, policy, shopping  # noqa: F401
+from structural import auctions, causal, choice, counterfactual, dynamic, forests, markets, policy, shopping  # noqa: F401
 from structural.errors import DataError
 from structural.storable import CLASSES, stored_name
 from structural.storage.distributions import build_distribution, distribution_arguments

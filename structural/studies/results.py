@@ -9,11 +9,12 @@ import pandas as pd
 
 from structural.results.outcome import Outcome
 from structural.results.result import Result
+from structural.results.table import Table
 
 
 @dataclass(frozen=True, eq=False)
 class Part:
-    """One result of a study, with what the report shows of it. A `Table` has only a summary and a plot."""
+    """One result of a study, with what the report shows of it. A plain DataFrame is its own summary."""
 
     name: str
     result: Any
@@ -21,7 +22,11 @@ class Part:
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        return self.result.summary(self.level)
+        return self.result.summary(self.level) if self.has_plot else self.result
+
+    @property
+    def has_plot(self) -> bool:
+        return isinstance(self.result, Result | Table)
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:

@@ -5,6 +5,7 @@ import tomllib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,16 @@ class Question:
 
 
 @dataclass(frozen=True)
+class _Estimator:
+    """A function of the table, standing where a model would."""
+
+    estimate: Callable[[Any], Any]
+
+    def fit(self, data: Any) -> Any:
+        return self.estimate(data)
+
+
+@dataclass(frozen=True)
 class Study:
     """A study whose calls have been checked but not made."""
 
@@ -53,7 +64,7 @@ class Study:
             raise DataError(f"The study {str(path)!r} cannot be read as UTF-8 TOML: {error}") from None
         _require_sections(text, FAMILIES, "A study")
         family, model = _model(as_table(text.get("model"), "[model]"))
-        _require_sections(text, [family], f"A study of {type(model).__name__}")
+        _require_sections(text, [family], f"A study of {text['model']['type']}")
         level, sources = text.get("level", 0.95), Sources(path.parent)
         tails(level)
         read_data = _data(as_table(text.get("data"), "[data]"), family, sources)
@@ -93,8 +104,11 @@ def _require_sections(text: dict[str, Any], families: list[Family], subject: str
 
 
 def _model(options: dict[str, Any]) -> tuple[Family, Any]:
-    families = {kind: family for family in FAMILIES for kind in family.models}
-    family = families[named(families, options.get("type"), "[model]")]
+    families = {kind: family for family in FAMILIES for kind in (*family.models, *family.estimators)}
+    family = families[kind := named(families, options.get("type"), "[model]")]
+    if kind in family.estimators:
+        check_options(kind, arguments := {key: options[key] for key in options if key != "type"}, "[model]", skip=1)
+        return family, _Estimator(partial(kind, **arguments))
     if "priors" in options:
         given = as_table(options["priors"], "priors")
         priors = {name: as_table(prior, f"The prior of {name!r}") for name, prior in given.items()}

@@ -1,6 +1,6 @@
 """One declaration for each family of models."""
 
-from structural.studies.families import auctions, choice, dynamic, forests, markets, shopping
+from structural.studies.families import auctions, causal, choice, dynamic, forests, markets, shopping
 
 FAMILIES = [
     choice.FAMILY,
@@ -10,4 +10,7 @@ FAMILIES = [
     auctions.FAMILY,
     auctions.POSITION_FAMILY,
     forests.FAMILY,
+    causal.ADJUSTMENT,
+    causal.INSTRUMENTS,
+    causal.CURVES,
 ]

@@ -1,0 +1,1 @@
+"""Average effects when the covariates hold every confounder."""

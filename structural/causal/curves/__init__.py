@@ -1,0 +1,1 @@
+"""Instrumental variables for a whole response curve."""

@@ -1,0 +1,34 @@
+"""The table behind a response curve."""
+
+from typing import Any
+
+import numpy as np
+
+from structural.errors import DataError, require_one_of
+from structural.results.result import Finding
+from structural.tables.sample import Sample, Treatment, read_sample
+
+
+def read_instrumented(
+    data: Any, missing: str, fewest_rows: int, **roles: Any
+) -> tuple[Sample, Treatment, list[Finding]]:
+    require_one_of("missing", missing, ("refuse", "drop"))
+    sample = read_sample(data, missing=missing, **roles)
+    if sample.treatment is None or not sample.instruments:
+        raise DataError("treatment= and instruments= must each name a column.")
+    if len(sample) < fewest_rows:
+        raise DataError(f"A flexible curve needs at least {fewest_rows} rows, not {len(sample)}. Use causal.iv.")
+    if np.ptp(sample.outcome) == 0:
+        raise DataError(f"The outcome {sample.outcome_name!r} is the same in every row, so it shows no effect.")
+    dropped = [Finding(f"Dropped {sample.dropped:,} rows with a missing value.")] * bool(sample.dropped)
+    return sample, sample.treatment, dropped
+
+
+def instrument_features(sample: Sample) -> tuple[np.ndarray, tuple[int, ...]]:
+    """The instruments as columns, and each one's number of labels, which is zero for a number."""
+    levels = tuple(0 if each.arms is None or each.binary else len(each.arms) for each in sample.instruments)
+    return np.column_stack([each.values for each in sample.instruments]), levels
+
+
+def covariate_levels(sample: Sample) -> tuple[int, ...]:
+    return tuple(len(sample.covariates.levels.get(name, ())) for name in sample.covariates.names)

@@ -1,0 +1,42 @@
+"""Which rows are held out together."""
+
+import numpy as np
+import pandas as pd
+
+from structural.errors import DataError
+from structural.tables.sample import Sample, column_names, read_clusters
+
+
+def content_order(sample: Sample) -> np.ndarray:
+    """An order of the rows that depends on what they hold, so that shuffling the table changes no answer."""
+    columns = [sample.outcome, *sample.features.T, *(instrument.values for instrument in sample.instruments)]
+    mix = np.random.default_rng(0).uniform(1, 2, len(columns))
+    key = sum(factor / (np.ptp(column) or 1.0) * column for factor, column in zip(mix, columns, strict=True))
+    return np.lexsort(
+        (sample.weights, key) if sample.treatment is None else (sample.weights, sample.treatment.values, key)
+    )
+
+
+def deal(sample: Sample, count: int, generator: np.random.Generator, strata: np.ndarray | None = None) -> np.ndarray:
+    """Each row's fold. A cluster stays whole, and each stratum is spread evenly."""
+    strata = np.zeros(len(sample)) if strata is None else strata
+    if sample.clusters is None:
+        units, order = np.arange(len(sample)), content_order(sample)
+    else:
+        units, order = sample.clusters, np.arange(sample.clusters.max() + 1)
+        strata = np.bincount(units, strata) / np.bincount(units)
+    if len(order) < count:
+        raise DataError(
+            f"There are only {len(order)} {'rows' if sample.clusters is None else 'clusters'} for {count} folds."
+        )
+    order = generator.permutation(order)
+    folds = np.empty(len(order), int)
+    folds[order[np.argsort(strata[order], kind="stable")]] = np.arange(len(order)) % count
+    return folds[units]
+
+
+def given_folds(frame: pd.DataFrame, column: str, clusters: np.ndarray | None) -> np.ndarray:
+    folds = read_clusters(frame, column_names(frame, column, "folds")[0]).astype(int)
+    if clusters is not None and len(np.unique(np.c_[clusters, folds], axis=0)) > clusters.max() + 1:
+        raise DataError(f"Column {column!r} puts rows of one cluster in different folds. Keep each cluster whole.")
+    return folds

@@ -1,0 +1,178 @@
+"""Predictions of one column from the covariates, each made without the row's own data."""
+
+import inspect
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, logit
+
+from structural.errors import DataError, listing, require_one_of, show
+from structural.forests.training import out_of_bag_means
+from structural.numerics.cross_fitted import fit_folds
+from structural.numerics.memory import require_memory
+from structural.tables.sample import Sample, Treatment
+
+LEARNERS = ("auto", "forest", "lasso", "linear", "logit")
+_FEWEST_ROWS = 5
+_BENT, _CROSSED, _KNOTS = 20, 10, (0.2, 0.4, 0.6, 0.8)
+_FOREST_TREES, _CORRECTING_TREES, _ROWS_FOR_TREES = 500, 100, 100
+_NEVER = 1e-12
+
+
+def require_learner(argument: str, learner: Any) -> None:
+    if isinstance(learner, str):
+        require_one_of(argument, learner, LEARNERS)
+    elif isinstance(learner, type) or not hasattr(learner, "fit") or not hasattr(learner, "get_params"):
+        raise DataError(f"{argument}= takes one of {listing(LEARNERS)}, or an instance of a scikit-learn estimator.")
+
+
+def learner_name(learner: Any) -> str:
+    return learner if isinstance(learner, str) else type(learner).__name__
+
+
+def is_binary(values: np.ndarray) -> bool:
+    return bool(((values == 0) | (values == 1)).all())
+
+
+def indicator_matrix(sample: Sample) -> tuple[np.ndarray, list[str]]:
+    """The covariates, with categorical ones written out."""
+    width = len(sample.covariates.names) + sum(map(len, sample.covariates.levels.values()))
+    remedy = "Group the rare labels of categorical covariates, or use learner='forest'."
+    require_memory(4 * len(sample) * width, f"{width:,} columns of {len(sample):,} rows", remedy)
+    if not sample.covariates.levels:
+        return sample.features, list(sample.covariates.names)
+    return sample.covariates.indicators(sample.features)
+
+
+@dataclass(frozen=True, eq=False)
+class CrossFitter:
+    """One sample and one split of it."""
+
+    sample: Sample
+    folds: np.ndarray
+    seed: int
+    progress: bool = False
+
+    @cached_property
+    def matrix(self) -> np.ndarray:
+        return indicator_matrix(self.sample)[0]
+
+    def predict(self, learner: Any, target: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+        """The target's mean given the covariates, learned from the rows `among`. For 0/1 targets, a probability."""
+        weights = self.sample.weights if among is None else self.sample.weights * among
+        learned = target[weights > 0]
+        if not self.sample.features.shape[1] or np.ptp(learned) == 0:
+            return np.full(len(target), np.average(target, weights=weights))
+        binary = is_binary(learned)
+        if not isinstance(learner, str):
+            return self._with_estimator(learner, target, weights, binary)
+        if learner == "forest":
+            return self._forest(target, weights, _FOREST_TREES)
+        features = _expanded(self.matrix, target, weights > 0) if learner == "auto" else self.matrix
+        if learner in ("linear", "logit") and features.shape[1] > len(learned) / 2:
+            raise DataError(
+                f"{features.shape[1]:,} covariates are too many to fit to {len(learned):,} rows without a penalty. "
+                "Use learner='lasso' or 'auto'."
+            )
+        fits = fit_folds(features, target, weights, self.folds, logistic=binary, lasso=learner in ("auto", "lasso"))
+        index = fits.held_out(features, self.folds)
+        if learner == "auto" and len(learned) >= _ROWS_FOR_TREES:
+            index = self._corrected(index, target, weights, binary)
+        return expit(index) if binary else index
+
+    def by_arm(self, learner: Any, target: np.ndarray, arms: Treatment, needed: Any = None) -> np.ndarray:
+        """The target's mean under each arm, learned within that arm. Arms that are not `needed` get zero."""
+        predicted = np.zeros((len(target), len(arms.arms or ())))
+        for arm in range(predicted.shape[1]) if needed is None else needed:
+            predicted[:, arm] = self.predict(learner, target, arms.values == arm)
+        return predicted
+
+    def propensities(self, learner: Any, arms: Treatment) -> np.ndarray:
+        """Each arm's odds are learned against the commonest, which is a multinomial logit if the learner is a logit."""
+        received = arms.indicators
+        base = 0 if arms.binary else int(received.sum(axis=0).argmax())
+        odds = np.ones(received.shape)
+        for arm in set(range(odds.shape[1])) - {base}:
+            chance = self.predict(learner, received[:, arm], received[:, arm] + received[:, base] > 0)
+            odds[:, arm] = np.exp(logit(np.clip(chance, _NEVER, 1 - _NEVER)))
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    def require_arms(self, arms: Treatment) -> None:
+        for label, inside in zip(arms.arms or (), arms.indicators.T, strict=True):
+            counts = np.bincount(self.folds[(inside > 0) & (self.sample.weights > 0)], minlength=1)
+            if counts.sum() < _FEWEST_ROWS or counts.sum() - counts.max() < 2:
+                raise DataError(
+                    f"Column {arms.name!r} is {show(label)} in only {counts.sum()} rows, or only in one cluster or "
+                    "fold: too few to learn from and to give a standard error. Merge or drop that arm."
+                )
+
+    def _forest(self, target: np.ndarray, weights: np.ndarray, trees: int) -> np.ndarray:
+        return out_of_bag_means(self.sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress)
+
+    def _corrected(self, index: np.ndarray, target: np.ndarray, weights: np.ndarray, binary: bool) -> np.ndarray:
+        """Add as much of a forest of the residuals as lowers the held-out loss, which may be none."""
+        mean = expit(index) if binary else index
+        correction = self._forest(target - mean, weights, _CORRECTING_TREES)
+        if not binary:
+            step = weights @ (correction * (target - mean)) / max(weights @ correction**2, 1e-300)
+            return index + np.clip(step, 0, 2) * correction
+        correction = np.clip(correction / (mean * (1 - mean) + 0.01), -3, 3)
+        trials = index[:, None] + correction[:, None] * np.linspace(0, 2, 9)
+        return trials[:, np.argmin(weights @ (np.logaddexp(0, trials) - target[:, None] * trials))]
+
+    def _with_estimator(self, estimator: Any, target: np.ndarray, weights: np.ndarray, binary: bool) -> np.ndarray:
+        from sklearn.base import clone, is_classifier
+
+        name, classifies = type(estimator).__name__, is_classifier(estimator)
+        if classifies and not (binary and hasattr(estimator, "predict_proba")):
+            raise DataError(
+                f"{name} predicts class labels, where a mean or a probability is needed. Give learner= a regressor, "
+                "and treatment_learner= a classifier that has predict_proba."
+            )
+        weighted = np.ptp(self.sample.weights) > 0
+        if weighted and "sample_weight" not in inspect.signature(estimator.fit).parameters:
+            raise DataError(
+                f"{name} takes no sample_weight, so it cannot be used with weight=. Choose another learner."
+            )
+        unseeded = {
+            key: self.seed
+            for key, value in estimator.get_params().items()
+            if key.endswith("random_state") and value is None
+        }
+        predicted = np.empty(len(target))
+        for fold in range(self.folds.max() + 1):
+            held, train = self.folds == fold, (self.folds != fold) & (weights > 0)
+            options = {"sample_weight": weights[train]} if weighted else {}
+            fitted = clone(estimator).set_params(**unseeded).fit(self.matrix[train], target[train], **options)
+            if classifies:
+                predicted[held] = fitted.predict_proba(self.matrix[held]) @ fitted.classes_
+            else:
+                predicted[held] = np.ravel(fitted.predict(self.matrix[held]))
+        if not np.isfinite(predicted).all():
+            raise DataError(f"{name} made predictions that are not finite. Check its settings.")
+        return np.clip(predicted, 0, 1) if binary else predicted
+
+
+def _expanded(matrix: np.ndarray, target: np.ndarray, learned: np.ndarray) -> np.ndarray:
+    """The columns, with linear splines and pairwise products of those most related to the target."""
+    # Trimmed, so that a product of two outliers does not become a wild prediction.
+    trimmed = np.clip(matrix, *np.quantile(matrix, (0.002, 0.998), axis=0))
+    trimmed -= trimmed.mean(axis=0)
+    trimmed /= np.where((spread := trimmed.std(axis=0)) > 0, spread, np.inf)
+    centred = np.where(learned, target - target[learned].mean(), 0.0)
+    squares = trimmed**2
+    related = np.maximum(np.abs(centred @ trimmed), np.abs(centred @ squares) / np.maximum(squares.std(axis=0), 1.0))
+    ranked = np.argsort(-related, kind="stable")
+    columns = [trimmed[:, a] * trimmed[:, b] for a, b in itertools.combinations(ranked[:_CROSSED], 2)]
+    for place in ranked[:_BENT]:
+        column = trimmed[:, place]
+        if ((column > column.min()) & (column < column.max())).any():
+            knots = np.unique(np.quantile(column, _KNOTS))
+            columns += [
+                squares[:, place],
+                *(np.maximum((column - knot) * (1 if knot > 0 else -1), 0) for knot in knots),
+            ]
+    return np.column_stack([matrix, *columns])

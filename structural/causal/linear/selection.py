@@ -1,0 +1,81 @@
+"""Post-lasso selection of controls and instruments (Chernozhukov, Hansen and Spindler, 2015)."""
+
+import dataclasses
+
+import numpy as np
+from scipy import sparse
+
+from structural.causal.linear import effects
+from structural.causal.linear.design import INTERCEPT, Block, Design
+from structural.causal.linear.projection import Partialling
+from structural.errors import DataError, listing
+from structural.numerics.lasso import select_columns
+from structural.numerics.regression import regress
+from structural.results.result import Finding
+
+CHOICES = (None, "instruments", "controls", "both")
+
+
+def select(design: Design, what: str) -> Design:
+    """Keep the chosen columns. A control stays if it predicts the outcome, a treatment or an instrument."""
+    candidates = np.array([what != "instruments" and name != INTERCEPT for name in design.controls.names], bool)
+    chooser, findings = _Chooser(design, design.controls.only(~candidates).values), []
+    optional = chooser.free(design.controls.values[:, candidates])
+    if what != "controls":
+        chosen = _instruments(design, chooser, optional)
+        offered = len(design.instruments.names) + sum(map(effects.levels, design.cells.values()))
+        findings.append(
+            Finding(f"The lasso kept {len(chosen.names)} of {offered:,} instruments: {listing(chosen.names, 10)}.")
+        )
+        design = dataclasses.replace(design, instruments=chosen, cells={})
+    if candidates.any():
+        targets = chooser.free(np.hstack([design.outcome.values, design.endogenous.values, design.instruments.values]))
+        chosen_controls = np.flatnonzero(candidates)[chooser.union(optional, targets)]
+        names = [design.controls.names[place] for place in chosen_controls]
+        findings.append(Finding(f"The lasso kept {len(names)} of {candidates.sum():,} controls: {listing(names, 10)}."))
+        candidates[chosen_controls] = False
+        design = dataclasses.replace(design, controls=design.controls.only(~candidates))
+    return dataclasses.replace(design, findings=(*design.findings, *findings))
+
+
+class _Chooser:
+    """Lassos in which the fixed effects and `fixed` controls are not penalised."""
+
+    def __init__(self, design: Design, fixed: np.ndarray) -> None:
+        self.partial = Partialling.of(list(design.absorbed), design.weights)
+        self._fixed, self._norms = self.partial(fixed), self.partial.norms(fixed)
+        self._clusters = min(design.clusters, key=effects.levels) if design.clusters else None
+
+    def free(self, values: np.ndarray) -> np.ndarray:
+        residuals = self._free_weighted(self.partial.weigh(values))
+        # What is left of an absorbed column is rounding error, which a scale-free penalty would take seriously.
+        return residuals * (np.linalg.norm(residuals, axis=0) > 1e-8 * self.partial.norms(values))
+
+    def _free_weighted(self, values: np.ndarray) -> np.ndarray:
+        blocks = np.array_split(self.partial.again(values), 1 + values.shape[1] // 50, axis=1)
+        return np.hstack([regress(self._fixed, block, self._norms).residuals for block in blocks])
+
+    def union(self, columns: np.ndarray | sparse.csc_array, targets: np.ndarray) -> np.ndarray:
+        chosen = [select_columns(columns, target, self._clusters, self._free_weighted) for target in targets.T]
+        return np.unique(np.concatenate(chosen))
+
+
+def _instruments(design: Design, chooser: _Chooser, controls: np.ndarray) -> Block:
+    written = np.hstack([controls, chooser.free(design.instruments.values)])
+    root_weights = None if design.weights is None else np.sqrt(design.weights)
+    cells = [effects.indicators(codes, root_weights) for codes in design.cells.values()]
+    columns = sparse.hstack([sparse.csc_array(written), *cells], format="csc") if cells else written
+    chosen = chooser.union(columns, chooser.free(design.endogenous.values)) - controls.shape[1]
+    dense = design.instruments.only(chosen[(chosen >= 0) & (chosen < len(design.instruments.names))])
+    names, values, first = list(dense.names), [dense.values], len(design.instruments.names)
+    for name, codes in design.cells.items():
+        own = chosen[(chosen >= first) & (chosen < first + effects.levels(codes))] - first
+        names += [f"{name}[cell {code}]" for code in own]
+        values.append(1.0 * (codes[:, None] == own))
+        first += effects.levels(codes)
+    if len(names) < len(design.endogenous.names):
+        raise DataError(
+            f"The lasso found {len(names)} instruments that stand out from noise, too few for "
+            f"{listing(design.endogenous.names)}. Leave out select=, and read the Anderson-Rubin set."
+        )
+    return Block(tuple(names), np.hstack(values))
