@@ -89,10 +89,8 @@ def coverage(name: str, sets: int) -> None:
     table = pd.DataFrame(rows)
     covered = ((table["lower"] <= 1) & (table["upper"] >= 1)).mean()
     spread = f"sd {table['estimate'].std():.3f}, median error {table['std_error'].median():.3f}"
-    print(
-        f"{name}: {covered:.1%} of {len(table)}; bias {table['estimate'].median() - 1:+.3f}, {spread}; {refused} refused",
-        flush=True,
-    )
+    bias = table["estimate"].median() - 1
+    print(f"{name}: {covered:.1%} of {len(table)}; bias {bias:+.3f}, {spread}; {refused} refused", flush=True)
 
 
 def airline(sets: int) -> None:

@@ -106,7 +106,7 @@ def main() -> None:
     if options.contestant:
         warnings.simplefilter("ignore")
         run = (ours if options.contestant == "structural" else peer)(options.jobs[0], options.data)
-        return measure(run, repeat=options.contestant == "structural" and options.jobs[0] != "default")
+        return measure(run, repeat=options.jobs[0] not in ("default", "aipw-lasso"))
     for job in options.jobs:
         if job == "birth" and not (options.data / "ak80.csv.xz").exists():
             print(f"\n{JOBS[job]}: skipped, because --data has no ak80.csv.xz")

@@ -39,7 +39,7 @@ class Sensitivity(Result):
         for name in ("outcome_share", "treatment_share", "correlation"):
             value = getattr(self, name)
             if not isinstance(value, Real) or not (
-                0 <= float(value) < 1 or (name == "correlation" and abs(value) <= 1)
+                0 <= float(value) < 1 or (name == "correlation" and abs(float(value)) <= 1)
             ):
                 raise DataError(f"{name}= is a fraction between 0 and 1, such as 0.03, not {value!r}.")
 

@@ -69,9 +69,14 @@ def read_design(
     frame, findings = _usable_rows(frame[list(dict.fromkeys(used))], absorbed, weights, missing)
     cells = {term_text(term): codes for term in equation.instruments if (codes := _cells(frame, term)) is not None}
     written_out = tuple(term for term in equation.instruments if term_text(term) not in cells)
-    blocks = _blocks(frame, equation._replace(instruments=written_out), has_effects=bool(absorbed))
+    outcome, controls, endogenous, instruments = _blocks(
+        frame, equation._replace(instruments=written_out), has_effects=bool(absorbed)
+    )
     return Design(
-        *blocks,
+        outcome,
+        controls,
+        endogenous,
+        instruments,
         cells=cells,
         absorbed=[effects.cell_codes(frame, names) for names in absorbed],
         clusters=[effects.cell_codes(frame, names) for names in clusters],
