@@ -12,6 +12,7 @@ from structural.shopping import ShoppingData
 _NOT_SHOPPING = ("FUEL", "MISCELLANEOUS", "COUPON")
 # People buy several flavours of these at once, which a model of one item per category cannot describe.
 _ASSORTED = ("CAT FOOD", "ISOTONIC DRINKS", "PWDR/CRYSTL DRNK MX", "YOGURT")
+_MIN_WEEKS = 39
 
 
 def complete_journey(
@@ -38,8 +39,8 @@ def complete_journey(
     )
     products = products[~products["department"].isin(_NOT_SHOPPING) & (products["category"] != "COUPON/MISC ITEMS")]
     lines = _lines(folder, products["item"])
-    frequent = lines.groupby("item")["period"].nunique().loc[lambda weeks: weeks >= 40].index
-    products = products[products["item"].isin(frequent) & ~products["category"].isin(_ASSORTED)]
+    frequent = lines.groupby("item")["period"].nunique().loc[lambda weeks: weeks >= _MIN_WEEKS].index
+    products["category"] = products["category"].mask(products["category"].isin(_ASSORTED))
     return ShoppingData.from_transactions(
         lines,
         trip="day",
@@ -47,9 +48,10 @@ def complete_journey(
         users=pd.read_parquet(folder / "demographics.parquet")
         .rename(columns={"household_id": "user"})
         .astype({"user": int}),
-        controls=_promotions(folder, lines, products["item"]),
+        controls=_promotions(folder, lines, frequent),
         regular_price="regular",
         min_trips=min_trips,
+        min_periods=_MIN_WEEKS,
         max_gap=5,
         categories=categories,
         items_per_category=items_per_category,
@@ -77,7 +79,7 @@ def _lines(folder: Path, shopping: pd.Series) -> pd.DataFrame:
     )
 
 
-def _promotions(folder: Path, lines: pd.DataFrame, items: pd.Series) -> pd.DataFrame:
+def _promotions(folder: Path, lines: pd.DataFrame, items: pd.Index) -> pd.DataFrame:
     """Weighted by each store's trips, so that they do not depend on who bought the item."""
     runs = pd.read_parquet(folder / "promotions.parquet", filters=[("product_id", "in", items.tolist())])
     reach = runs["store_id"].map(lines.drop_duplicates(["user", "day"])["store"].value_counts(normalize=True)).fillna(0)

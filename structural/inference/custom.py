@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
-from structural.errors import ConvergenceError, DataError, require_one_of
+from structural.errors import ConvergenceError, DataError, require_count, require_one_of
 from structural.inference import predictive
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.binding import bind, missing_values_hint, plain_data
@@ -19,9 +19,11 @@ from structural.inference.covariance import covariance_of, inverse_information
 from structural.inference.estimates import Estimates, Variable
 from structural.inference.fits import posterior_findings
 from structural.inference.likelihood import AutodiffTerms, Likelihood
+from structural.inference.minibatch import fit_by_rows
 from structural.inference.mle import maximize_likelihood
 from structural.inference.model_fit import ModelFit, site_axes
 from structural.inference.nuts import sample_nuts
+from structural.inference.plates import user_column
 from structural.inference.program import Program
 from structural.inference.sampling import Sample
 from structural.inference.settings import Settings
@@ -33,6 +35,9 @@ from structural.numerics.precision import in_float64, to_device
 from structural.results.checks import PredictiveCheck
 from structural.tables.values import as_labels, row_locator
 
+# With many users, fewer draws than usual are kept unless their number is given.
+_MINIBATCH_FLOATS = 2**25
+
 
 @in_float64
 def fit(
@@ -42,6 +47,9 @@ def fit(
     *,
     cluster: Any = None,
     start: Mapping[str, Any] | None = None,
+    batch_size: int | None = None,
+    plate: str | None = None,
+    user: str | None = None,
     **options: Any,
 ) -> ModelFit:
     """Fit any NumPyro function by NUTS, SVI or maximum likelihood, in float64.
@@ -52,11 +60,17 @@ def fit(
         method: `"mcmc"`, `"svi"` or `"mle"`. MLE ignores the priors, and keeps their supports.
         cluster: For MLE's sandwich errors: a label for each observation, or the key of these labels in `data`.
         start: For MLE: starting values by site.
+        batch_size: For SVI on many users: how many a step touches. An epoch is then linear in the users, and
+            `max_steps` counts epochs. Arrays with a row per user are sliced for you.
+        plate: With `batch_size`, the plate of users; by default the largest with unknowns in it.
+        user: With `batch_size` and a row per observation, the key in `data` of each one's position in that plate.
         **options: See `Settings`.
     """
     settings = Settings.of(method, options)
     if method != "mle" and (cluster is not None or start is not None):
         raise DataError("cluster= and start= apply to method='mle'.")
+    if (batch_size is not None and method != "svi") or (batch_size is None and (plate, user) != (None, None)):
+        raise DataError("batch_size= applies to method='svi', and plate= and user= go with it.")
     data = plain_data(data)
     program, arrays = bind(model, data)
     shapes = jax.eval_shape(program.constrain, np.zeros(program.size), arrays)
@@ -65,7 +79,12 @@ def fit(
         Variable(name, tuple(zip(site_axes(name, shape), (tuple(range(n)) for n in shape), strict=True)))
         for name, shape in ((name, shapes[name].shape) for name in order)
     ]
-    require_room_for_draws(settings, sum(like.size for like in shapes.values()))
+    reported = sum(like.size for like in shapes.values())
+    if batch_size is not None:
+        require_count("batch_size", batch_size, 2)
+        affordable = int(np.clip(_MINIBATCH_FLOATS / (reported * settings.chains), 25, settings.kept))
+        settings = dataclasses.replace(settings, draws=settings.draws or affordable)
+    require_room_for_draws(settings, reported)
 
     def report(positions: np.ndarray) -> np.ndarray:
         values = map_draws(Program.constrain, program, positions, arrays, progress=settings.progress)
@@ -78,7 +97,10 @@ def fit(
             result = _maximum_likelihood(program, arrays, settings, sample, start or {}, variables, report)
         else:
             program.require_priors(method)
-            posterior = (sample_nuts if method == "mcmc" else fit_svi)(program, arrays, settings)
+            if batch_size is None:
+                posterior = (sample_nuts if method == "mcmc" else fit_svi)(program, arrays, settings)
+            else:
+                posterior = fit_by_rows(program, arrays, settings, batch_size, plate, user_column(data, user))
             draws = report(posterior.positions.reshape(-1, program.size))
             estimates = Estimates.from_draws(variables, draws.reshape(settings.chains, settings.kept, -1))
             findings = tuple(posterior_findings(posterior, estimates, settings))

@@ -5,6 +5,7 @@ of users. Here each block of users owns its rows and their Adam moments, and an 
 """
 
 import math
+import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pandas as pd
+from scipy.special import ndtri
 
 from structural.errors import ConvergenceError
 from structural.numerics.compilation import compiled
@@ -56,6 +59,10 @@ class Noise:
         start = (self._offsets[slot] + 7919 * lap) % _NOISE_SLACK
         return self._sign * jax.lax.dynamic_slice(self._pool, (start,), (math.prod(shape),)).reshape(shape)
 
+    def uniform(self, shape: tuple[int, ...]) -> Any:
+        """Between 0 and 1, from the digits of normals beyond their second."""
+        return jnp.abs(128 * self(shape)) % 1
+
 
 class Slopes(NamedTuple):
     """A block's part of the evidence lower bound, its gradients, and the new value of its `settled` state."""
@@ -86,12 +93,12 @@ class Schedule:
 
 
 class Solution(NamedTuple):
-    """`rows` and `settled` are lists by block; `trace` is the bound by epoch."""
+    """`rows` and `settled` are lists by block; `trace` has each epoch's `bound`, learning `rate` and `seconds`."""
 
     shared: Any
     rows: list[Any]
     settled: list[Any]
-    trace: np.ndarray
+    trace: pd.DataFrame
     converged: bool
 
     def finding(self, what: str) -> Finding:
@@ -100,14 +107,31 @@ class Solution(NamedTuple):
         return Finding(f"{what} has not converged after {len(self.trace):,} epochs. Raise max_steps=.", problem=True)
 
 
-def deal(sizes: np.ndarray, blocks: int) -> np.ndarray:
-    """`members[block, slot]`, padded with -1. Dealing by size, to and fro, gives every block the same mix and load."""
-    slots = -(-len(sizes) // blocks)
-    dealt = np.append(np.argsort(-sizes, kind="stable"), np.full(slots * blocks - len(sizes), -1)).reshape(
-        slots, blocks
-    )
+def user_blocks(loads: np.ndarray, wanted: float) -> np.ndarray:
+    """`members[block, slot]` for about `wanted` blocks, padded with -1. Dealing by load, to and fro, evens them out."""
+    blocks = TOGETHER * int(np.clip(np.ceil(wanted / TOGETHER), 1, max(1, len(loads) // TOGETHER)))
+    dealt = np.append(np.argsort(-loads, kind="stable"), np.full(-len(loads) % blocks, -1)).reshape(-1, blocks)
     dealt[1::2] = dealt[1::2, ::-1]
     return np.ascontiguousarray(dealt.T)
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`start, start + 1, ...` for each start, one after another."""
+    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
+
+
+def rows_of(members: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows of these users in a table sorted by user, whose rows begin at `starts`, and each row's slot."""
+    lengths = np.where(members < 0, 0, starts[members + 1] - starts[members])
+    return ranges(starts[members], lengths), np.repeat(np.arange(len(members), dtype=np.int32), lengths)
+
+
+def stratified_normals(draws: int, columns: int, rng: np.random.Generator) -> np.ndarray:
+    """Independent columns of standard normals, stratified and mirrored, so that a mean over a few draws is close."""
+    half = -(-draws // 2)
+    strata = rng.permuted(np.broadcast_to(np.arange(half)[:, None], (half, columns)), axis=0)
+    noise = ndtri((strata + rng.uniform(1e-6, 1, strata.shape)) / (2 * half)) * rng.choice([-1, 1], strata.shape)
+    return np.concatenate([noise, -noise])[:draws]
 
 
 class Optimiser:
@@ -147,7 +171,7 @@ class Optimiser:
         steps = len(blocks) // TOGETHER
         # With many steps to an epoch the shared parameters settle early, and so do the rows that follow them.
         window = max(4, 2 * round(schedule.window / steps**0.35 / 2))
-        trace: list[float] = []
+        trace: list[tuple[float, float, float]] = []
         level, began = 0, 0
         with progress_bar(description, None, progress) as bar:
             while level < len(schedule.rates) and len(trace) < schedule.max_epochs:
@@ -156,7 +180,7 @@ class Optimiser:
                 offsets = rng.integers(_NOISE_SLACK, size=(len(blocks), _NOISE_SLOTS), dtype=np.int32)
                 # The second epoch mirrors the noise of the first, which cancels most of it in their mean.
                 for sign in (1.0, -1.0)[: schedule.max_epochs - len(trace)]:
-                    bound = 0.0
+                    bound, clock = 0.0, time.perf_counter()
                     for group in rng.permutation(len(blocks)).reshape(steps, TOGETHER):
                         state.count += 1
                         weight = 1 / min(state.count, window * steps / 2)
@@ -165,12 +189,16 @@ class Optimiser:
                         raise ConvergenceError(
                             f"{description} failed: the model's density is not finite. Check the data for extreme values."
                         )
-                    trace.append(bound)
+                    trace.append((bound, rate, time.perf_counter() - clock))
                     bar.update()
-                if _has_levelled(trace[began:], window, schedule.tolerance, last=level > 0):
+                if _has_levelled([epoch[0] for epoch in trace[began:]], window, schedule.tolerance, last=level > 0):
                     level, began = level + 1, len(trace)
         found = jax.tree.map(np.asarray, (state.average, [rows for rows, _ in state.rows], state.settled))
-        return Solution(*found, np.array(trace), level == len(schedule.rates))
+        return Solution(
+            *found,
+            pd.DataFrame(trace, columns=["bound", "rate", "seconds"]).rename_axis("epoch"),
+            level == len(schedule.rates),
+        )
 
     def _step(
         self, state: "_State", data: Any, group: np.ndarray, offsets: np.ndarray, numbers: Sequence[float]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from structural.inference.rowwise import TOGETHER, deal
+from structural.inference.rowwise import ranges
 from structural.storable import storable
 
 # What a row costs beside its entries, in entries.
@@ -42,22 +42,6 @@ class Shelves:
     def slots(self) -> np.ndarray:
         """Each item's position among all the places."""
         return np.flatnonzero(self.items >= 0)
-
-
-def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`start, start + 1, ...` for each start, one after another."""
-    return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
-
-
-def user_blocks(loads: np.ndarray, wanted: float) -> np.ndarray:
-    """`members[block, slot]` for about `wanted` blocks of equal load."""
-    return deal(loads, TOGETHER * int(np.clip(np.ceil(wanted / TOGETHER), 1, max(1, len(loads) // TOGETHER))))
-
-
-def rows_of(members: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows of these users in a table sorted by user, whose rows begin at `starts`, and each row's slot."""
-    lengths = np.where(members < 0, 0, starts[members + 1] - starts[members])
-    return ranges(starts[members], lengths), np.repeat(np.arange(len(members), dtype=np.int32), lengths)
 
 
 def padded(blocks: Sequence[Any]) -> list[Any]:

@@ -1,7 +1,8 @@
 """Whether anything is bought in each category on each trip, as a row-wise objective.
 
 The log-likelihood is `sum(bought * odds) - sum(trips * softplus(odds))`. The first sum needs only counts of purchases.
-The second runs over every occasion and category, and in a large panel over a weighted sample of each user's occasions.
+`lambda` is held at the item stage's estimate: fitted to inclusive values that have seen these purchases, it would be
+too high. The second sum runs over every occasion and category, and in a large panel over a weighted sample of each user's occasions.
 """
 
 from collections.abc import Callable
@@ -11,12 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
+from structural.inference.rowwise import Noise, rows_of
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import progress_bar
 from structural.shopping import economics
-from structural.shopping.blocks import padded, rows_of
+from structural.shopping.blocks import padded
 from structural.shopping.panel import Panel, tally
 from structural.shopping.stage import Derivatives, Stage, add_up, take
 from structural.shopping.tastes import Aisle, Moments
@@ -41,11 +42,11 @@ class Visits(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """`offered` and `bought` are by `[period, category]`. `lift` sums over each category's purchases."""
+    """`offered` and `bought` are by `[period, category]`. `nesting` comes from the item stage."""
 
     offered: Any
     bought: Any
-    lift: Any
+    nesting: Any
     affinity: Any
 
 
@@ -58,22 +59,22 @@ class CategoryStage(Stage):
         appeal = users @ categories.T
         if arrays.affinity is not None:
             appeal += values["category_affinity"] * economics.affinity(values["user_affinity"], arrays.affinity)
-        nesting = values["lambda"][:, 0] if values["lambda"].size else jnp.ones(len(categories), jnp.float32)
-        return appeal, (values["period_effect"] + values["category_period"], nesting)
+        return appeal, values["period_effect"] + values["category_period"]
 
-    def likelihood(self, total: Any, others: Any, records: Visits, arrays: Totals) -> Derivatives:
-        period, nesting = others
-        odds = take(total, records.slot) + take(period, records.period) + nesting * records.lift
+    def felt_with_residual(self, others: Any, records: Visits) -> Any:
+        return jnp.zeros_like(records.bought)
+
+    def likelihood(self, total: Any, others: Any, records: Visits, arrays: Totals, noise: Noise) -> Derivatives:
+        odds = take(total, records.slot) + take(others, records.period) + arrays.nesting * records.lift
         trips = records.trips[:, None] * take(records.weight, records.slot) * take(arrays.offered, records.period)
         small = jnp.exp(-jnp.abs(odds))
         chance = jnp.where(odds > 0, 1, small) / (1 + small)
         expected = trips * chance
         value = (records.bought * total).sum() - (trips * (jax.nn.relu(odds) + jnp.log1p(small))).sum()
-        value += ((arrays.bought * period).sum() + arrays.lift @ nesting) / self.blocks
-        by_period = arrays.bought / self.blocks - add_up(expected, records.period, len(period))
-        by_nesting = arrays.lift / self.blocks - (expected * records.lift).sum(axis=0)
+        value += (arrays.bought * others).sum() / self.blocks
+        by_period = arrays.bought / self.blocks - add_up(expected, records.period, len(others))
         by_user, curvature = (add_up(part, records.slot, len(total)) for part in (expected, expected * (1 - chance)))
-        return Derivatives(value, records.bought - by_user, (by_period, by_nesting), curvature)
+        return Derivatives(value, records.bought - by_user, by_period, curvature)
 
 
 class Exposure(NamedTuple):
@@ -105,34 +106,18 @@ def exposure(panel: Panel, aisle: Callable[[int], Aisle], occasions: np.ndarray,
     shape = (len(panel.users), len(panel.categories))
     what = f"The category stage of {shape[0]:,} users x {shape[1]:,} categories"
     require_memory(shape[1] * (1.5 * len(occasions) + 5 * shape[0]), what, "Fit fewer categories at a time.")
-    offered = (panel.by_category(panel.available) > 0).astype(np.float32)
-
-    def trips_offered(rows: Any) -> np.ndarray:
-        cells = (panel.occasion_user[rows], panel.occasion_period[rows])
-        return (
-            sparse.csr_array((panel.occasion_trips[rows].astype(np.float32), cells), (shape[0], len(offered))) @ offered
-        )
-
-    seen = trips_offered(occasions)
-    weight = trips_offered(slice(None)) * (seen > 0) / np.maximum(seen, 1)
+    offered = panel.offered.astype(np.float32)
+    seen = panel.trips_offered(occasions)
+    weight = panel.trips_offered() * (seen > 0) / np.maximum(seen, 1)
     counted = np.flatnonzero(weight[panel.purchase_user, panel.purchase_category] > 0)
-    counted = counted[np.argsort(panel.purchase_category[counted], kind="stable")]
-    category = panel.purchase_category[counted]
-    lift, at_purchases = np.empty((shape[1], len(occasions)), np.float32), np.zeros(shape[1], np.float32)
+    category, lift = panel.purchase_category[counted], np.empty((shape[1], len(occasions)), np.float32)
     with progress_bar("Inclusive values", shape[1], progress) as bar:
-        for at, own in enumerate(
-            np.split(panel.purchase_occasion[counted], np.searchsorted(category, np.arange(1, shape[1])))
-        ):
-            needed = np.zeros(len(panel.occasion_user), bool)
-            needed[occasions] = needed[own] = True
-            rows = np.flatnonzero(needed)
-            values = np.empty(len(needed), np.float32)
-            values[rows] = np.concatenate(aisle(at).sweep(Moments.lift, rows))
-            lift[at], at_purchases[at] = values[occasions], values[own].sum(dtype=float)
+        for at in range(shape[1]):
+            lift[at] = np.concatenate(aisle(at).sweep(Moments.lift, occasions))
             bar.update()
     by_period = tally(panel.purchase_period[counted], category, offered.shape).astype(np.float32)
     bought = tally(panel.purchase_user[counted], category, shape).astype(np.float32)
-    return Exposure(occasions, lift, bought, weight, Totals(offered, by_period, at_purchases, None))
+    return Exposure(occasions, lift, bought, weight, Totals(offered, by_period, None, None))
 
 
 def visit_blocks(panel: Panel, found: Exposure, members: np.ndarray) -> list[Visits]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import softmax
 
 from structural.inference.asymptotics import matched_normals
 from structural.numerics.compilation import compiled
@@ -57,7 +58,7 @@ def nesting_information(
     `scales` are those of the user and the period effects. Also returns how far each period's effect adjusts.
     """
     weights, pulls = np.zeros((2, *period.shape))
-    squares, sampling = np.zeros((2, period.shape[1]))
+    squares = np.zeros(period.shape[1])
     columns = np.arange(period.shape[1])
 
     def sums(rows: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
@@ -73,29 +74,25 @@ def nesting_information(
         relative = np.exp(period[visits.period] + nesting * visits.lift)
         rate = visits.bought / np.maximum(sums(visits.slot, trips * relative, slots), 1e-9)
         chance = np.minimum(rate[visits.slot] * relative, 0.95)
-        expected = trips * chance
-        weight = expected * (1 - chance)
+        weight = trips * chance * (1 - chance)
         mass, pull = (sums(visits.slot, part, slots) for part in (weight, weight * visits.lift))
         own = pull / (mass + scales[0] ** -2)
         rest = visits.lift - own[visits.slot]
         weights += sums(visits.period, weight, len(period))
         pulls += sums(visits.period, weight * rest, len(period))
         squares += (weight * rest**2).sum(axis=0) + (own**2).sum(axis=0) / scales[0] ** 2
-        sampling += (expected**2 * (1 - 1 / np.maximum(repeats, 1)) * rest**2).sum(axis=0)
-    weights, pulls, squares, sampling = (
-        part * len(blocks) / len(blocks[::step]) for part in (weights, pulls, squares, sampling)
-    )
+    weights, pulls, squares = (part * len(blocks) / len(blocks[::step]) for part in (weights, pulls, squares))
     ease = 1 / (weights + scales[1] ** -2)
     level = (pulls * (1 - weights * ease)).sum(axis=0) / np.maximum((weights * (1 - weights * ease)).sum(axis=0), 1e-9)
     slopes = level + (pulls - level * weights) * ease
     information = np.maximum(squares - (slopes * pulls).sum(axis=0), 1e-9)
-    return information / (1 + sampling / np.maximum(squares, 1e-9)), slopes
+    return information, slopes
 
 
 def nesting_draws(
     centre: np.ndarray, information: np.ndarray, prior: Any, count: int, rng: np.random.Generator
 ) -> np.ndarray:
-    """`[draw, category]` from the prior times a normal likelihood, placed so that their product peaks at `centre`."""
+    """`[draw, category]` from the prior times a normal likelihood, placed so that the mean is `centre`."""
     reach = np.minimum(6 / np.sqrt(information), 5.0)
     lowest = np.maximum(centre - reach, float(prior.support.lower_bound))
     highest = np.minimum(centre + reach, float(getattr(prior.support, "upper_bound", np.inf)))
@@ -104,9 +101,12 @@ def nesting_draws(
     draws = []
     densities = np.asarray(compiled(_log_density, None, prior, grid)(prior, grid))
     for points, ends, density, middle, precision in zip(grid, edges, densities, centre, information, strict=True):
-        tilt = np.interp(middle, points, np.gradient(density, points))
-        density = density - tilt * (points - middle) - precision * (points - middle) ** 2 / 2
-        mass = np.append(0, np.cumsum(np.exp(density - density.max())))
+        density = density - precision * (points - middle) ** 2 / 2
+        for _ in range(20):
+            weights = softmax(density)
+            mean = weights @ points
+            density = density + (middle - mean) / (weights @ (points - mean) ** 2 + 1e-12) * points
+        mass = np.append(0, np.cumsum(weights))
         draws.append(np.interp((rng.permutation(count) + 0.5) / count, mass / mass[-1], ends))
     return np.column_stack(draws)
 

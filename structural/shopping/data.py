@@ -84,6 +84,7 @@ class ShoppingData:
         controls: Any = None,
         held_out: tuple[float, float] = (0.1, 0.2),
         min_trips: int = 1,
+        min_periods: int = 1,
         max_gap: int | None = None,
         categories: int | None = None,
         items_per_category: int | None = None,
@@ -105,13 +106,14 @@ class ShoppingData:
             controls: A table by item and period, such as promotions. A missing row means zero.
             held_out: The fractions of user-periods kept for validation and for testing.
             min_trips: Users with fewer trips are left out, though their lines still inform the prices.
-            max_gap: Drop the items that go unsold for more than this many periods in a row.
+            min_periods, max_gap: Keep the items sold in this many periods, and never unsold for more in a row.
             categories, items_per_category: Keep only this many of the best sellers.
             seed: Decides the split, and which of several items of one category is kept.
         """
         roles = Roles(user, trip, period, item, category, price, spend, quantity, regular_price)
         limits = {
             "min_trips": min_trips,
+            "min_periods": min_periods,
             "max_gap": max_gap,
             "categories": categories,
             "items_per_category": items_per_category,

@@ -108,38 +108,3 @@ def constrained(raw: Any, prior: dist.Distribution) -> tuple[Any, Any]:
     transform = biject_to(prior.support)
     value = transform(raw)
     return value, prior.log_prob(value) + transform.log_abs_det_jacobian(raw, value)
-
-
-class Residuals(NamedTuple):
-    """The guide of `total = factors + residual`, where each residual is normal with a learned scale.
-
-    Each entry keeps a quadratic, `pull * total - curvature * total**2 / 2`, that stands in for its log-likelihood, and
-    the guide is that times the prior *given the factors*. A residual can thus offset the factors' noise, as it does in
-    the posterior. Independent guides would charge the factors for it, and the bound would prefer to have none.
-    """
-
-    pull: Any
-    curvature: Any
-
-    @classmethod
-    def first(cls, shape: tuple[int, ...]) -> "Residuals":
-        return cls(np.zeros(shape, np.float32), np.zeros(shape, np.float32))
-
-    def given(self, factors: Any, scale: Any) -> tuple[Any, Any]:
-        """The mean and variance of the residual over its scale."""
-        variance = 1 / (1 + scale**2 * self.curvature)
-        return scale * variance * (self.pull - self.curvature * factors), variance
-
-    def draw(self, factors: Any, scale: Any, noise: Noise) -> tuple[Any, Any]:
-        """A draw of the total, and the residuals' part of the evidence lower bound."""
-        mean, variance = self.given(factors, scale)
-        total = factors + scale * (mean + jnp.sqrt(variance) * noise(factors.shape))
-        return total, (1 + jnp.log(variance) - variance - mean**2).sum() / 2
-
-    def moved(self, factors: Any, scale: Any, total: Any, slope: Any, curvature: Any, rate: Any) -> "Residuals":
-        """A natural-gradient step (Khan and Lin 2017), from the log-likelihood's derivatives at a drawn `total`."""
-        mean, change = factors + scale * self.given(factors, scale)[0], curvature - self.curvature
-        return Residuals(
-            self.pull + rate * (slope + self.curvature * total - self.pull + change * mean),
-            self.curvature + rate * change,
-        )

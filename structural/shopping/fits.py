@@ -39,7 +39,7 @@ class ShoppingFit(Fit, Forecaster):
     Attributes:
         model: The model that was fitted.
         data: The data it was fitted to.
-        traces: After SVI, each stage's evidence lower bound by epoch.
+        traces: After SVI, each stage's evidence lower bound, learning rate and seconds by epoch.
     """
 
     model: Any
@@ -48,7 +48,7 @@ class ShoppingFit(Fit, Forecaster):
     affinity: Affinity | None
     data: ShoppingData
     posterior: Posterior
-    traces: dict[str, np.ndarray]
+    traces: dict[str, pd.DataFrame]
     guides: dict[str, Any]
 
     @property

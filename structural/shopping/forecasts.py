@@ -60,9 +60,7 @@ class Forecast(NamedTuple):
         panel = self.panel
         scores, decisions = np.zeros((2, len(panel.occasion_user)))
         for category, purchases in self.categories("Scoring trips"):
-            trips = (
-                panel.occasion_trips * panel.available[:, panel.items_of(category)].any(axis=1)[panel.occasion_period]
-            )
+            trips = panel.occasion_trips * panel.offered[panel.occasion_period, category]
             bought = np.bincount(panel.purchase_occasion[purchases], minlength=len(trips))
             scores += bernoulli(bought, trips, self.everywhere(category).sum(axis=0))
             decisions += trips

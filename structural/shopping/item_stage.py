@@ -1,4 +1,9 @@
-"""Which item is chosen, given a purchase in its category, as a row-wise objective.
+"""Which item is chosen, and when, as a row-wise objective.
+
+People who like an item, or who watch prices, come to the category when it is on deal. Fitting choices alone would
+credit their tastes to the deal, and overstate sensitivity. So each user's timing is part of this stage, given how often
+they buy: the category stage's likelihood, with the user's intercept set to their own rate. Its sum over the user's
+trips is estimated at every step from one random trip for each purchase.
 
 The residual is kept only where a user has bought in the category. Elsewhere the data say nothing, so its guide is its
 prior and adds nothing to the bound.
@@ -7,12 +12,16 @@ prior and adds nothing to the bound.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
+from structural.inference.rowwise import Noise, ranges, rows_of
 from structural.shopping import economics
-from structural.shopping.blocks import Shelves, padded, ranges, rows_of
+from structural.shopping.blocks import Shelves, padded
 from structural.shopping.design import Design, Inputs
+from structural.shopping.residuals import SetSums
 from structural.shopping.stage import Derivatives, Stage, add_up, take
 from structural.shopping.structure import Structure
 
@@ -25,16 +34,30 @@ class Purchases(NamedTuple):
 
     Attributes:
         pairs: `slot * shelves + shelf` of each pair.
+        sets: From 1, the same for one user's pairs in one category.
+        trip_periods: Of the block's trips, user by user.
         offer: `period * shelves + shelf`.
         chosen: One more than the place of the item that was bought; 0 if it is on another shelf.
         purchase: From 1; 0 marks padding.
+        first_trip, trips: Where the user's trips stand in `trip_periods`.
+        stands_for: The user's trips per purchase in the category.
+        odds: The log-odds of the user's own rate of buying in it.
+        mean_prices: By pair and place, the mean price term at the pair's purchases.
     """
 
     pairs: Any
+    sets: Any
+    trip_periods: Any
     pair: Any
+    shelf: Any
     offer: Any
     chosen: Any
     purchase: Any
+    first_trip: Any
+    trips: Any
+    stands_for: Any
+    odds: Any
+    mean_prices: Any
 
 
 class Offers(NamedTuple):
@@ -44,9 +67,19 @@ class Offers(NamedTuple):
     closed: Any
     controls: Any
     items: Any
+    presence: Any
     category_of_item: Any
     attributes: Any
     affinity: Any
+
+
+class Others(NamedTuple):
+    """`sensitivity` is by pair, the controls' `shift` and the `period` effect by offer, and `nesting` by shelf."""
+
+    sensitivity: Any
+    shift: Any
+    period: Any
+    nesting: Any
 
 
 @dataclass(frozen=True)
@@ -56,9 +89,9 @@ class ItemStage(Stage):
     structure: Structure
     split: bool
 
-    def predictors(self, values: dict[str, Any], records: Purchases, arrays: Offers) -> tuple[Any, Any]:
-        """Taste without its residual and sensitivity, both by pair, and the controls' part of utility by offer."""
+    def predictors(self, values: dict[str, Any], records: Purchases, arrays: Offers) -> tuple[Any, Others]:
         width, places = arrays.items.shape[1], arrays.items.ravel()
+        category = take(arrays.category_of_item, arrays.items[:, 0])
         values = values | {"attributes": arrays.attributes}
         values["category_sensitivity"] = take(values["category_sensitivity"], arrays.category_of_item)
 
@@ -74,25 +107,73 @@ class ItemStage(Stage):
             rates = economics.affinity(values["user_affinity"], take(arrays.affinity, places))
             taste += values["affinity"] * by_pair(rates)
         slopes = economics.control_slopes(values, self.structure.control_names, self.structure.control_units)
-        slopes = take(slopes, take(arrays.category_of_item, places))
-        shift = arrays.closed + (arrays.controls * slopes.T[:, None]).sum(axis=0).reshape(-1, width)
-        return taste, (jnp.exp(product(economics.sensitivity_terms(values))), shift)
+        slopes = jnp.repeat(take(slopes, category), width, axis=0)
+        shift = arrays.closed + sum(
+            (controls * slopes[:, at]).reshape(-1, width) for at, controls in enumerate(arrays.controls)
+        )
+        period = take(values["timing_period"].T + values["timing_level"], category).T.ravel()
+        nesting = (
+            take(values["lambda"][:, 0], category) if self.structure.nested else jnp.ones(len(category), jnp.float32)
+        )
+        return taste, Others(jnp.exp(product(economics.sensitivity_terms(values))), shift, period, nesting)
 
-    def likelihood(self, total: Any, others: Any, records: Purchases, arrays: Offers) -> Derivatives:
-        sensitivity, shift = others
-        price = take(arrays.price_term, records.offer)
-        utility = take(total, records.pair) + take(shift, records.offer) - take(sensitivity, records.pair) * price
-        weights = jnp.exp(jnp.clip(utility, -_MAX_UTILITY, _MAX_UTILITY))
-        sums = weights.sum(axis=1)
-        if self.split:
-            sums = take(add_up(sums, records.purchase, len(sums)), records.purchase)
-        shares = weights * ((records.purchase > 0) / sums)[:, None]
-        chosen = records.chosen[:, None] == jnp.arange(1, utility.shape[1] + 1, dtype=records.chosen.dtype)
-        surprise = chosen - shares
-        value = jnp.where(records.chosen > 0, jnp.log(jnp.where(chosen, weights, 0).sum(axis=1) / sums), 0).sum()
-        parts = (surprise, -surprise * price, shares * (1 - shares))
-        by_taste, by_sensitivity, curvature = (add_up(part, records.pair, len(total)) for part in parts)
-        return Derivatives(value, by_taste, (by_sensitivity, add_up(surprise, records.offer, len(shift))), curvature)
+    def felt_with_residual(self, others: Others, records: Purchases) -> Any:
+        return -others.sensitivity * records.mean_prices
+
+    def set_sums(self, records: Purchases) -> SetSums:
+        return lambda values: self._sums(values, records.sets)
+
+    def set_noise(self, records: Purchases, noise: Noise) -> Any:
+        drawn = noise((len(records.pairs), 1))
+        return take(drawn, records.sets) if self.split else drawn
+
+    def likelihood(self, total: Any, others: Others, records: Purchases, arrays: Offers, noise: Noise) -> Derivatives:
+        count, real = len(arrays.items), records.purchase > 0
+        luck = noise.uniform(records.purchase.shape)
+        trip = ((take(luck, records.purchase) if self.split else luck) * records.trips).astype(jnp.int32)
+        elsewhen = take(records.trip_periods, records.first_trip + trip) * count + records.shelf
+        taste, sensitivity = take(total, records.pair), take(others.sensitivity, records.pair)
+
+        def visit(offer: Any) -> tuple[Any, Any, Any]:
+            price = take(arrays.price_term, offer)
+            weights = _exp(taste + take(others.shift, offer) - sensitivity * price)
+            sums = self._sums(weights, records.purchase)
+            return price, weights * (real[:, None] / sums), jnp.log(sums[:, 0])
+
+        (price, shares, inclusive), (other_price, other_shares, other_inclusive) = map(visit, (records.offer, elsewhen))
+        usual = _exp(total) * take(arrays.presence, records.pairs % count)
+        usual_sums = self._sums(usual, records.sets)
+        reference, nesting = take(jnp.log(usual_sums[:, 0]), records.pair), take(others.nesting, records.shelf)
+        offered = real & (other_inclusive > 10 - _MAX_UTILITY)
+        lift, other_lift = inclusive - reference, other_inclusive - reference
+        odds = records.odds + take(others.period, records.offer) + nesting * lift
+        other_odds = records.odds + take(others.period, elsewhen) + nesting * other_lift
+        trips = records.stands_for * offered
+        expected = trips * jax.nn.sigmoid(other_odds)
+
+        chosen = records.chosen[:, None] == jnp.arange(1, shares.shape[1] + 1, dtype=records.chosen.dtype)
+        once = (records.chosen > 0).astype(total.dtype)
+        choice = jnp.log(jnp.maximum(jnp.where(chosen, shares, 0).sum(axis=1), 1e-30))
+        value = (once * (choice + odds - trips * jax.nn.softplus(other_odds))).sum()
+        here, there = chosen - (1 - nesting[:, None]) * shares, -(nesting * expected)[:, None] * other_shares
+        parts = (here + there, -here * price - there * other_price, shares * (1 - shares), nesting * (real - expected))
+        by_taste, by_sensitivity, curvature, by_reference = (add_up(part, records.pair, len(total)) for part in parts)
+        slopes = Others(
+            by_sensitivity,
+            add_up(here, records.offer, len(others.shift)) + add_up(there, elsewhen, len(others.shift)),
+            add_up(once, records.offer, len(others.shift)) - add_up(once * expected, elsewhen, len(others.shift)),
+            add_up(once * (lift - expected * other_lift), records.shelf, count),
+        )
+        return Derivatives(value, by_taste - usual * (by_reference[:, None] / usual_sums), slopes, curvature)
+
+    def _sums(self, values: Any, groups: Any) -> Any:
+        """Over the places of each row's whole category."""
+        found = values.sum(axis=1, keepdims=True)
+        return take(add_up(found, groups, len(found)), groups) if self.split else found
+
+
+def _exp(utility: Any) -> Any:
+    return jnp.exp(jnp.clip(jax.lax.optimization_barrier(utility), -_MAX_UTILITY, _MAX_UTILITY))
 
 
 def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarray | None) -> Offers:
@@ -103,6 +184,9 @@ def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarra
         np.where(available, 0, economics.ABSENT).astype(np.float32).reshape(-1, width),
         inputs.controls[:, :, places],
         np.maximum(shelves.items, 0),
+        np.where(shelves.items < 0, 0, np.maximum(design.presence[shelves.items], economics.MIN_PRESENCE)).astype(
+            np.float32
+        ),
         design.category_of_item.astype(np.int32),
         design.attributes.astype(np.float32),
         affinity,
@@ -111,18 +195,37 @@ def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarra
 
 def purchase_blocks(inputs: Inputs, shelves: Shelves, members: np.ndarray) -> tuple[list[Purchases], list[int]]:
     """Each block's records, and how many of its pairs are real."""
-    panel, (count, width) = inputs.panel, shelves.items.shape
-    starts, slots = np.searchsorted(panel.purchase_user, np.arange(len(panel.users) + 1)), shelves.slots
-    blocks = []
-    for users in members:
+    panel, (count, width), slots = inputs.panel, shelves.items.shape, shelves.slots
+    starts, visits = (
+        np.searchsorted(users, np.arange(len(panel.users) + 1)) for users in (panel.purchase_user, panel.occasion_user)
+    )
+    chances, price_term = panel.trips_offered(), inputs.price_term[:, shelves.items.ravel()].reshape(-1, width)
+
+    def block(users: np.ndarray) -> Purchases:
         rows, slot = rows_of(users, starts)
-        category = panel.purchase_category[rows]
-        spans = np.diff(shelves.starts)[category]
-        purchase, shelf = np.repeat(np.arange(len(rows)), spans), ranges(shelves.starts[category], spans)
-        pairs, pair = np.unique(slot[purchase] * count + shelf, return_inverse=True)
-        own_shelf, place = np.divmod(slots[panel.purchase_item[rows]][purchase], width)
-        offer = panel.purchase_period[rows][purchase] * count + shelf
-        order = np.argsort(pair, kind="stable")
-        columns = (pair, offer, np.where(own_shelf == shelf, place + 1, 0), purchase + 1)
-        blocks.append(Purchases(pairs.astype(np.int32), *(column[order].astype(np.int32) for column in columns)))
-    return padded(blocks), [len(block.pairs) for block in blocks]
+        spans = np.diff(shelves.starts)[panel.purchase_category[rows]]
+        purchase, shelf = (
+            np.repeat(np.arange(len(rows)), spans),
+            ranges(shelves.starts[panel.purchase_category[rows]], spans),
+        )
+        order = np.argsort(slot[purchase] * count + shelf, kind="stable")
+        purchase, shelf = purchase[order], shelf[order]
+        rows, slot = rows[purchase], slot[purchase]
+        pairs, pair, bought = np.unique(slot * count + shelf, return_inverse=True, return_counts=True)
+        own_shelf, place = np.divmod(slots[panel.purchase_item[rows]], width)
+        occasions, trips = rows_of(users, visits)[0], panel.user_trips[users] * (users >= 0)
+        offer = panel.purchase_period[rows] * count + shelf
+        whole = (
+            *(pairs, np.cumsum(np.isin(pairs % count, shelves.starts))),
+            np.repeat(panel.occasion_period[occasions], panel.occasion_trips[occasions]),
+            *(pair, shelf, offer, np.where(own_shelf == shelf, place + 1, 0)),
+            *(purchase + 1, (np.cumsum(trips) - trips)[slot]),
+        )
+        missed = np.maximum(chances[users[slot], panel.purchase_category[rows]] - bought[pair], 0.01)
+        real = (trips[slot], trips[slot] / bought[pair], np.log(bought[pair] / missed))
+        means = sparse.csr_array((1 / bought[pair], (pair, offer)), (len(pairs), len(price_term))) @ price_term
+        columns = [part.astype(kind) for parts, kind in ((whole, np.int32), (real, np.float32)) for part in parts]
+        return Purchases(*columns, means.astype(np.float16))
+
+    blocks = [block(users) for users in members]
+    return padded(blocks), [len(own.pairs) for own in blocks]

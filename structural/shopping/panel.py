@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from structural.errors import DataError, listing
 from structural.numerics.memory import require_memory
@@ -77,6 +78,21 @@ class Panel:
     def sales(self) -> np.ndarray:
         """Purchases by `[period, item]`."""
         return tally(self.purchase_period, self.purchase_item, self.prices.shape)
+
+    @cached_property
+    def offered(self) -> np.ndarray:
+        """Whether each `[period, category]` has an item on offer."""
+        return self.by_category(self.available) > 0
+
+    def trips_offered(self, occasions: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """By `[user, category]`, the trips of these occasions on which the category was on offer."""
+        cells, shape = (
+            (self.occasion_user[occasions], self.occasion_period[occasions]),
+            (len(self.users), len(self.periods)),
+        )
+        return sparse.csr_array(
+            (self.occasion_trips[occasions].astype(np.float32), cells), shape
+        ) @ self.offered.astype(np.float32)
 
     def items_of(self, category: int) -> slice:
         return slice(int(self.category_starts[category]), int(self.category_starts[category + 1]))

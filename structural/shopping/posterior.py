@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 
+from structural.inference.rowwise import stratified_normals
 from structural.shopping.blocks import Shelves
-from structural.shopping.factors import Residuals
 from structural.shopping.keys import hashed
+from structural.shopping.residuals import Residuals
 from structural.storable import storable
 
 _POOL = 4096
@@ -49,12 +49,13 @@ class ResidualGuides:
 
     pull: np.ndarray
     curvature: np.ndarray
+    mean_prices: np.ndarray | None = None
     shelves: Shelves | None = None
     keys: np.ndarray | None = None
     rows: np.ndarray | None = None
 
-    def of(self, users: np.ndarray, columns: np.ndarray) -> Residuals:
-        """By `[column, user]`. An entry that the data say nothing of gets zeros, which leave it its prior."""
+    def of(self, users: np.ndarray, columns: np.ndarray) -> tuple[Residuals, np.ndarray | None]:
+        """With the `mean_prices`, by `[column, user]`. An entry that the data say nothing of keeps its prior."""
         if self.shelves is None or self.keys is None or self.rows is None:
             rows, places, known = users[None], columns, users[None] >= 0
         else:
@@ -62,7 +63,9 @@ class ResidualGuides:
             wanted = np.arange(shelf.min(), shelf.max() + 1)[:, None] * 2**32 + users
             found = np.minimum(np.searchsorted(self.keys, wanted), len(self.keys) - 1)
             rows, known = self.rows[found][shelf - shelf.min()], (self.keys[found] == wanted)[shelf - shelf.min()]
-        return Residuals(*(part[rows, places[:, None]] * known for part in (self.pull, self.curvature)))
+        cells = (rows, places[:, None])
+        prices = None if self.mean_prices is None else self.mean_prices[cells].astype(np.float32) * known
+        return Residuals(self.pull[cells] * known, self.curvature[cells] * known), prices
 
     @functools.cached_property
     def _slots(self) -> np.ndarray:
@@ -107,17 +110,21 @@ class Sampler:
             values[:, new] = self._scale(name) * self._noise(name, -1 - new[:, None], columns)
         return values
 
-    def with_residual(self, name: str, factors: np.ndarray, users: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """`factors[draw, column, user]` plus their residuals."""
+    def with_residual(
+        self, name: str, factors: np.ndarray, users: np.ndarray, columns: np.ndarray, sensitivity: Any = None
+    ) -> np.ndarray:
+        """`factors[draw, column, user]` plus their residuals, whose guides may depend on the drawn `sensitivity`."""
         table = self.posterior.tables.get(name)
         if table is None:
             return factors
         if not isinstance(table, ResidualGuides):
             return factors + self.table(name, users, columns).mT
-        scale, guides = self._scale(name)[0], table.of(users, columns)
-        mean, variance = guides.given(np.float32(0), scale)
-        noise = self._noise(name, np.where(users < 0, -1 - np.arange(len(users)), users), columns[:, None])
-        return variance * factors + scale * mean + scale * np.sqrt(variance) * noise
+        scale, rows = self._scale(name)[0], np.where(users < 0, -1 - np.arange(len(users)), users)
+        sums = None if table.shelves is None else lambda values: values.sum(axis=-2, keepdims=True)
+        noise = (self._noise(name, rows, columns[:, None]), self._noise(f"{name} set", rows, columns[:1, None]))
+        guides, prices = table.of(users, columns)
+        felt = factors if prices is None else factors - sensitivity * prices
+        return factors + guides.given(felt, scale, sums).residual(scale, *noise)
 
     def _scale(self, name: str) -> np.ndarray:
         scale = self.posterior.scales.get(name, np.ones((1, 1, 1), np.float32))
@@ -130,12 +137,6 @@ class Sampler:
 
 @functools.lru_cache(maxsize=4)
 def _pool(draws: int, seed: int, skip: int) -> np.ndarray:
-    """Columns of standard normals, stratified and mirrored, so that a mean over a few draws is already close.
-
-    Each column also appears negated: entries that happen to share one then add no covariance on average.
-    """
-    rng, half = np.random.default_rng([seed, draws, skip]), -(-draws // 2)
-    strata = rng.permuted(np.broadcast_to(np.arange(half)[:, None], (half, _POOL)), axis=0)
-    noise = ndtri((strata + rng.uniform(1e-6, 1, strata.shape)) / (2 * half)) * rng.choice([-1, 1], strata.shape)
-    noise = np.concatenate([noise, -noise])[:draws]
+    """Each column also appears negated: entries that happen to share one then add no covariance on average."""
+    noise = stratified_normals(draws, _POOL, np.random.default_rng([seed, draws, skip]))
     return np.concatenate([noise, -noise], axis=1).astype(np.float32)

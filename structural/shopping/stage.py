@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from structural.inference.rowwise import Noise, Normal, Slopes
-from structural.shopping.factors import Group, Residuals, Table
+from structural.shopping.factors import Group, Table
+from structural.shopping.residuals import SetSums
 
 # Natural gradients take this many times Adam's rate.
 _NATURAL = 3.0
@@ -60,8 +61,19 @@ class Stage(ABC):
         """At one draw of the tables: the array that the residual is added to, and whatever else the likelihood uses."""
 
     @abstractmethod
-    def likelihood(self, total: Any, others: Any, records: Any, arrays: Any) -> Derivatives:
+    def likelihood(self, total: Any, others: Any, records: Any, arrays: Any, noise: Noise) -> Derivatives:
         """Written out, because the curvature then comes from the same pass over the observations."""
+
+    @abstractmethod
+    def felt_with_residual(self, others: Any, records: Any) -> Any:
+        """What the other predictors add, on average, to the observations of each residual. Its guide offsets that too."""
+
+    def set_sums(self, records: Any) -> SetSums | None:
+        """How to sum the residuals of a choice set, if they come in sets."""
+        return None
+
+    def set_noise(self, records: Any, noise: Noise) -> Any:
+        return 0.0
 
     @property
     def groups(self) -> dict[str, Group]:
@@ -91,7 +103,7 @@ class Stage(ABC):
     def slopes(
         self, shared: Shared, rows: Normal, settled: Any, block: Block, common: Common, noise: Noise, rate: Any
     ) -> Slopes:
-        def forward(shared: Shared, rows: Normal) -> tuple[Any, Any]:
+        def forward(shared: Shared, rows: Normal) -> tuple[Any, ...]:
             places, scales = self.places, jnp.exp(shared.log_scales)
             parts = zip(self.scaled, jnp.split(scales, [place[0] for place in places.values()][1:]), strict=True)
             densities = jnp.concatenate([common.priors[table.scale_name].log_prob(part) for table, part in parts])
@@ -100,14 +112,22 @@ class Stage(ABC):
                 drawn, part = group.draw(shared.guides.get(axis, rows), scales, places, common.priors, noise)
                 values, bound = values | drawn, bound + (part if axis == "user" else common.share * part)
             factors, others = self.predictors(values, block.records, common.arrays)
-            total, part = (factors, 0.0) if settled is None else Residuals.draw(settled, factors, scales[-1], noise)
-            return (total, others, bound + part), (factors, scales[-1])
+            return factors, others, self.felt_with_residual(others, block.records), shared.log_scales[-1], bound
 
-        (total, others, bound), pull, centre = jax.vjp(forward, shared, rows, has_aux=True)
-        fit = self.likelihood(total, others, block.records, common.arrays)
-        if settled is not None:
-            settled = settled.moved(*centre, total, fit.total, fit.curvature, jnp.minimum(_NATURAL * rate, 0.5))
-        return Slopes(bound + fit.value, *pull((fit.total, fit.others, jnp.ones_like(bound))), settled)
+        (factors, others, felt, log_scale, bound), pull = jax.vjp(forward, shared, rows)
+        one = jnp.ones_like(bound)
+        if settled is None:
+            fit = self.likelihood(factors, others, block.records, common.arrays, noise)
+            return Slopes(bound + fit.value, *pull((fit.total, fit.others, jnp.zeros_like(felt), 0 * one, one)), None)
+        sums, scale = self.set_sums(block.records), jnp.exp(log_scale)
+        given = settled.given(factors + felt, scale, sums)
+        total = factors + given.residual(scale, noise(factors.shape), self.set_noise(block.records, noise))
+        fit = self.likelihood(total, others, block.records, common.arrays, noise)
+        slope = given.passed_on(fit.total, sums)
+        slopes = pull((slope, fit.others, slope - fit.total, given.excess(scale).sum(), one))
+        centred = [part + felt - given.shift for part in (factors + scale**2 * given.pressure, total)]
+        moved = settled.moved(*centred, fit.total, fit.curvature, sums, jnp.minimum(_NATURAL * rate, 0.5))
+        return Slopes(bound + fit.value + settled.bound(given, scale, sums), *slopes, moved)
 
 
 def take(table: Any, rows: Any) -> Any:

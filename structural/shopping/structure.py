@@ -55,6 +55,7 @@ class Structure:
             *(Table(f"control[{name}]", "all", 1, "own", unit=unit) for name, unit in self.controls),
             Table("category_controls", "category", len(self.controls), start=0.1),
             Table("log_sensitivity", "all", 1, "own"),
+            Table("lambda", "category", int(self.nested), "own"),
             Table("category_sensitivity", "category", 1),
             Table("item_sensitivity", "item", 1),
             Table("user_sensitivity", "user", int(self.random_price), start=0.3),
@@ -67,13 +68,19 @@ class Structure:
     def category_tables(self) -> tuple[Table, ...]:
         return (
             Table("category_intercept", "category", 1, "own"),
-            Table("lambda", "category", int(self.nested), "own"),
             Table("user_activity", "user", int(self.residual or self.category_factors > 0), start=0.5),
             Table("category_factors", "category", self.category_factors, start=0.3, by_column=True),
             Table("user_category_factors", "user", self.category_factors, "standard"),
             Table("demographic_appeal", "category", self.demographics, start=0.05),
             Table("category_affinity", "all", int(self.affinity), "own"),
             Table("period_effect", "period", 1, start=0.1),
+        )
+
+    def timing_tables(self, categories: int) -> tuple[Table, ...]:
+        """The item stage's stand-ins for the tables of the category stage. They are discarded after it."""
+        return (
+            Table("timing_level", "category", 1, "standard"),
+            Table("timing_period", "period", categories, start=0.1),
         )
 
     def wide_tables(self, items: int, categories: int) -> tuple[Table, Table, Table]:
@@ -86,7 +93,11 @@ class Structure:
 
     def priors(self, given: Mapping[str, Any]) -> dict[str, dist.Distribution]:
         """The defaults follow the scale of the controls; nothing else has units."""
-        tables = [table for table in (*self.item_tables, *self.category_tables, *self.wide_tables(1, 1)) if table.width]
+        tables = [
+            table
+            for table in (*self.item_tables, *self.category_tables, *self.wide_tables(1, 1), *self.timing_tables(1))
+            if table.width
+        ]
         own = {
             "intercept": dist.Normal(0.0, 3.0),
             "category_intercept": dist.Normal(-2.0, 3.0),

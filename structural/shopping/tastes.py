@@ -67,11 +67,7 @@ class Aisle:
         self._values = {t.name: sampler.table(t.name, rows[t.axis]) for t in self._tables if t.axis != "user"}
         self._values["attributes"] = design.attributes[self.items].astype(np.float32)
         self.slopes = economics.control_slopes(self._values, structure.control_names, structure.control_units)
-        self.nesting = (
-            self._values["lambda"][:, 0]
-            if structure.nested and self._complete
-            else np.ones((sampler.draws, 1), np.float32)
-        )
+        self.nesting = self._values["lambda"][:, 0] if structure.nested else np.ones((sampler.draws, 1), np.float32)
         self.offers = tuple(
             np.ascontiguousarray(part[..., self.items].swapaxes(-1, -2))
             for part in (inputs.price_term, inputs.controls, inputs.panel.available)
@@ -97,8 +93,8 @@ class Aisle:
         taste = economics.total(economics.taste_terms(values))
         if affinity is not None:
             taste += values["affinity"] * economics.affinity(affinity.items[self.items], affinity.users[rows])
-        taste = sampler.with_residual("residual", taste, rows, self.items)
         sensitivity = np.exp(economics.total(economics.sensitivity_terms(values)))
+        taste = sampler.with_residual("residual", taste, rows, self.items, sensitivity)
         reference = economics.reference_value(taste, self.design.presence[self.items].astype(np.float32))
         if not self._complete:
             return Tastes(taste, sensitivity, reference, None)

@@ -195,6 +195,7 @@ def _chosen_items(
     rules = {
         "have no category": table["category"].isna(),
         "have no common unit price, like goods sold by weight": table["agreement"] < _MIN_AGREEMENT,
+        f"were sold in under {limits['min_periods']} periods": sold.groupby("item").size() < limits["min_periods"],
         f"go unsold for over {limits['max_gap']} periods": table["gap"]
         > (periods if limits["max_gap"] is None else limits["max_gap"]),
     }

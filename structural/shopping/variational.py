@@ -1,33 +1,34 @@
 """Fit the item stage, then the category stage at the inclusive values that it implies."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
+import pandas as pd
 from numpyro.distributions import biject_to
 
-from structural.inference.rowwise import Normal, Optimiser, Schedule, Solution
+from structural.inference.rowwise import Normal, Optimiser, Schedule, Solution, user_blocks
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 from structural.shopping import corrections, starts
-from structural.shopping.blocks import Shelves, by_user, user_blocks
+from structural.shopping.blocks import Shelves, by_user
 from structural.shopping.category_stage import CategoryStage, exposure, occasion_limit, sampled_occasions, visit_blocks
 from structural.shopping.design import Design, Inputs
-from structural.shopping.factors import Residuals
-from structural.shopping.item_stage import ItemStage, offers, purchase_blocks
+from structural.shopping.item_stage import ItemStage, Purchases, offers, purchase_blocks
 from structural.shopping.posterior import Draws, Marginals, Posterior, ResidualGuides, Sampler
+from structural.shopping.residuals import Residuals
 from structural.shopping.stage import Block, Common, Shared, Stage
 from structural.shopping.structure import Structure
 from structural.shopping.tastes import Affinity, Aisle
 
 # Entries in the largest array of a step, and the gain per purchase below which the bound has stopped rising.
 _BLOCK_CELLS, _TOLERANCE = 2**20, 1e-3
-_MAX_EPOCHS = 2000
+_MAX_EPOCHS, _LIFT_DRAWS = 2000, 2
 
 
 class StageFit(NamedTuple):
@@ -35,7 +36,7 @@ class StageFit(NamedTuple):
 
     posterior: Posterior
     guides: dict[str, Any]
-    trace: np.ndarray
+    trace: pd.DataFrame
     findings: list[Finding]
 
 
@@ -96,7 +97,10 @@ class Problem:
             2.2 * sum(pairs) * width * structure.residual, what, "Use narrower categories, or residual=False."
         )
         residual = structure.wide_tables(len(panel.items), len(spans))[0]
-        stage = ItemStage(structure.item_tables, residual, self._sizes(members), structure, bool(spans.max() > 1))
+        timing = structure.timing_tables(len(spans))
+        stage = ItemStage(
+            (*structure.item_tables, *timing), residual, self._sizes(members), structure, bool(spans.max() > 1)
+        )
         arrays = offers(self.design, self.inputs, shelves, None if self.affinity is None else self.affinity.items)
         run = _Run(self, stage, members, records, arrays, (len(records[0].pairs), width), frozen, rng)
         if frozen is None:
@@ -105,10 +109,11 @@ class Problem:
                 | starts.price_starts(self.inputs, structure.price_factors, rng)
             )
         solution = run.solve("The item stage")
-        tables, scales = run.tables(solution)
+        tables, scales = (
+            {name: part[name] for name in part if name not in [t.name for t in timing]} for part in run.tables(solution)
+        )
         if structure.residual:
-            real = [block.pairs[:count] for block, count in zip(records, pairs, strict=True)]
-            tables["residual"] = _item_residuals(solution.settled, real, members, shelves)
+            tables["residual"] = _item_residuals(solution.settled, records, pairs, members, shelves)
         tables |= self._price_draws(tables, scales, rng)
         posterior = Posterior(tables, scales, self.count)
         return StageFit(posterior, _plain(solution.shared), solution.trace, [solution.finding("The item stage")])
@@ -116,8 +121,7 @@ class Problem:
     def fit_categories(self, items: Posterior, rng: np.random.Generator, frozen: Shared | None = None) -> StageFit:
         panel, structure = self.inputs.panel, self.structure
         occasions = sampled_occasions(panel, occasion_limit(panel), rng)
-        cells = len(occasions) * len(panel.items)
-        sampler = Sampler(items, int(np.clip(2**27 // cells, 4, 16)) * 2, self.settings.seed)
+        sampler = Sampler(items, _LIFT_DRAWS, self.settings.seed)
         found = exposure(
             panel,
             lambda at: Aisle(sampler, structure, self.design, self.affinity, self.inputs, at),
@@ -129,7 +133,14 @@ class Problem:
         records = visit_blocks(panel, found, members)
         _, residual, by_period = structure.wide_tables(len(panel.items), len(panel.categories))
         stage = CategoryStage((*structure.category_tables, by_period), residual, self._sizes(members), len(members))
-        totals = found.totals._replace(affinity=None if self.affinity is None else self.affinity.categories)
+        nesting = (
+            items.tables["lambda"].values.mean(axis=0)[:, 0]
+            if structure.nested
+            else np.ones(len(found.lift), np.float32)
+        )
+        totals = found.totals._replace(
+            nesting=nesting, affinity=None if self.affinity is None else self.affinity.categories
+        )
         run = _Run(self, stage, members, records, totals, records[0].bought.shape, frozen, rng)
         if frozen is None:
             run.start(starts.category_starts(found.bought, panel.user_trips, structure.category_factors, rng))
@@ -185,23 +196,18 @@ class Problem:
         )
         found["category_sensitivity"] = Draws((price.loc + noise[..., :1]).astype(np.float32))
         found["category_controls"] = Draws((controls.loc + noise[..., 1:]).astype(np.float32))
-        return found | {"affinity": self._own_draws("affinity", tables["affinity"], rng)}
+        return found | {name: self._own_draws(name, tables[name], rng) for name in ("affinity", "lambda")}
 
     def _with_nesting(
         self, posterior: Posterior, records: Sequence[Any], offered: np.ndarray, rng: np.random.Generator
     ) -> Posterior:
         tables, scales = posterior.tables, posterior.scales
-        centre = self._own_draws("lambda", tables["lambda"], rng).values.mean(axis=0, dtype=float)[:, 0]
+        centre = tables["lambda"].values.mean(axis=0, dtype=float)[:, 0]
         period = tables["period_effect"].loc + tables["category_period"].loc
         spreads = (float(np.max(scales.get("category_residual", 1e-3))), float(scales["category_period"].max()))
         information, slopes = corrections.nesting_information(records, period, offered, centre, spreads)
         draws = corrections.nesting_draws(centre, information, self.priors["lambda"], self.count, rng)
-        # The bound on lambda can put the mean of its draws off the guide's, and the period effects follow it.
-        moved = tables["category_period"].loc - slopes * (draws.mean(axis=0) - centre)
-        changed = {
-            "lambda": Draws(draws[..., None].astype(np.float32)),
-            "category_period": Marginals(moved.astype(np.float32), tables["category_period"].scale),
-        }
+        changed = {"lambda": Draws(draws[..., None].astype(np.float32))}
         return dataclasses.replace(posterior, tables=tables | changed, period_slopes=slopes.astype(np.float32))
 
 
@@ -275,18 +281,19 @@ class _Run:
 
 
 def _item_residuals(
-    settled: list[Residuals], pairs: list[np.ndarray], members: np.ndarray, shelves: Shelves
+    settled: list[Residuals], records: list[Purchases], pairs: list[int], members: np.ndarray, shelves: Shelves
 ) -> ResidualGuides:
-    slots, shelf = zip(*(np.divmod(own.astype(np.int64), len(shelves.items)) for own in pairs), strict=True)
-    keys = np.concatenate(shelf) * 2**32 + np.concatenate(
-        [users[slot] for users, slot in zip(members, slots, strict=True)]
-    )
+    """`pairs` counts each block's real rows."""
+
+    def joined(parts: Iterable[np.ndarray]) -> np.ndarray:
+        return np.concatenate([part[:count] for part, count in zip(parts, pairs, strict=True)])
+
+    slot, shelf = np.divmod(joined(block.pairs for block in records), len(shelves.items))
+    keys = shelf.astype(np.int64) * 2**32 + members[np.repeat(np.arange(len(pairs)), pairs), slot]
     rows = np.argsort(keys).astype(np.int32)
-    parts = [
-        np.concatenate([block[part][: len(own)] for block, own in zip(settled, pairs, strict=True)]) for part in (0, 1)
-    ]
+    parts = [joined(block[part] for block in settled) for part in (0, 1)]
     settled.clear()
-    return ResidualGuides(*parts, shelves, keys[rows], rows)
+    return ResidualGuides(*parts, joined(block.mean_prices for block in records), shelves, keys[rows], rows)
 
 
 def _plain(shared: Shared) -> dict[str, Any]:
