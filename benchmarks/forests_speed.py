@@ -3,8 +3,8 @@
     python benchmarks/forests_speed.py --rscript PATH [--cases small medium large] [--only grf|structural]
 
 A fit includes its nuisance forests, and out-of-bag effects with their intervals. Prediction is for 10,000 new rows,
-with intervals. Where a case names fewer than 2,000 trees, its times are scaled to 2,000: grf's in proportion, and ours
-in proportion after the first call's extra time is set aside.
+with intervals. Where a case names fewer than 2,000 trees, its times are scaled to 2,000: in proportion, though ours then
+count the compilation several times over.
 """
 
 import argparse
@@ -48,6 +48,7 @@ def policy_scores(rows: int, features: int) -> tuple[pd.DataFrame, pd.DataFrame]
 
 def time_forest(case: str) -> None:
     from structural.forests import CausalForest
+    from structural.forests.grove import block_size
 
     (train, test), model = tables(case), CausalForest(FORESTS[case][3])
 
@@ -58,10 +59,12 @@ def time_forest(case: str) -> None:
         fitted = time.perf_counter()
         error = fit.predict(test, progress=False)["estimate"] - test["effect"]
         seconds.append((fitted - began, time.perf_counter() - fitted))
-        return {"fit": seconds[0][0], "predict": seconds[0][1], "rmse": float(np.sqrt((error**2).mean()))}
+        # Nodes, six float32 means in each leaf, and each core's leaves for a block of rows.
+        tree_bytes = 16 * fit.trees.sizes.mean() + 4 * block_size(fit._grove.rows) * os.cpu_count()
+        return {"gb_for_more_trees": (TREES - model.trees) * tree_bytes / 1e9, "fit": seconds[0][0], "predict": seconds[0][1], "rmse": float(np.sqrt((error**2).mean()))}
 
     seconds: list[tuple[float, float]] = []
-    measure(run, repeat=case != "million")
+    measure(run, repeat=case in ("small", "medium"))
 
 
 def time_policy(case: str) -> None:
@@ -74,10 +77,10 @@ def time_policy(case: str) -> None:
 def ours(case: str) -> dict[str, float]:
     found = in_fresh_process(__file__, "--run", case, runs=3 if case in ("small", "depth2", "depth3") else 1)
     if case in FORESTS:
-        scale, once = TREES / FORESTS[case][3], max(found["first"] - found.get("repeat", found["first"]), 0)
-        steady = found["fit"] - once
-        found |= {"fit": once + steady * scale, "repeat": steady * scale, "predict": found["predict"] * scale}
-        del found["first"]
+        scale, first = TREES / FORESTS[case][3], found.pop("first")
+        if "repeat" in found:
+            found["repeat"] -= first - found["fit"]
+        found |= {"fit": found["fit"] * scale, "predict": found["predict"] * scale}
     return found
 
 

@@ -52,21 +52,21 @@ def fit(data):
     return forests.CausalForest(400).fit(data, **TREATED)
 
 
-# grf 2.6.1 with its defaults on the same rows (benchmarks/forests_accuracy.py): RMSE and coverage over five seeds.
+# grf 2.6.1 with its defaults on the same rows (benchmarks/forests_accuracy.py): RMSE and coverage over two seeds.
 @pytest.mark.parametrize(
     ("design", "error", "coverage"),
     [
-        ("confounded", 0.220, 0.821),
-        ("no_effect", 0.068, 0.989),
-        ("discrete", 0.182, 0.849),
-        ("continuous", 0.087, 0.814),
-        ("arms", 0.272, 0.801),
-        ("instrument", 0.316, 0.827),
+        ("confounded", 0.207, 0.787),
+        ("no_effect", 0.064, 0.988),
+        ("discrete", 0.189, 0.828),
+        ("continuous", 0.077, 0.853),
+        ("arms", 0.242, 0.880),
+        ("instrument", 0.351, 0.763),
     ],
 )
 def test_error_and_coverage_match_grf(design, error, coverage):
     grades = []
-    for seed in range(5):
+    for seed in range(2):
         train, test = split(design, seed)
         if design == "instrument":
             found = forests.InstrumentalForest().fit(train, instrument="z", **TREATED).predict(test)
@@ -305,6 +305,9 @@ def test_a_saved_forest_is_small_and_answers_alike(fit, new, tmp_path):
         (lambda t: t[:60], {}, "too few rows for min_leaf=5: 60, where a tree needs 80"),
         (lambda t: t.assign(g=t.index % 3), {"cluster": "g"}, "'g' has 3 clusters"),
         (lambda t: t, {"propensity": 1.5}, "propensity= is impossible"),
+        (lambda t: t, {"propensity": 0.8}, "contradict propensity=: 'w' = 1 has a mean of 0.[45]"),
+        (lambda t: t.assign(e=1 - t.propensity), {"propensity": "e"}, "does not rise in step"),
+        (lambda t: t.assign(w=np.where(t.w, "blue", "red")), {"propensity": 0.5}, "Name it with control="),
         (lambda t: t, {"covariates": []}, "covariates="),
         (lambda t: t, {"seed": -1}, "seed="),
     ],

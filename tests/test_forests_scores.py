@@ -139,3 +139,27 @@ def test_overlap_depends_on_the_estimand():
     with pytest.raises(DataError, match=r"No overlap: 900 of 1,000 rows.*estimand='att'"):
         scores.check_overlap(*arguments)
     assert not any(scores.check_overlap(*arguments, estimand)[1].problem for estimand in ("att", "overlap"))
+
+
+@pytest.mark.parametrize(
+    ("labels", "control"),
+    [("coupon,none", "none"), ("treated,untreated", "untreated"), ("ad,no_ad", "no_ad"), ("A,holdout,B", "holdout")],
+)
+def test_a_label_that_reads_like_a_control_is_one(labels, control):
+    treatment = read_sample(pd.DataFrame({"w": labels.split(","), "y": 1}), outcome="y", treatment="w").treatment
+    assert treatment.arms[0] == control and not treatment.control_guessed
+
+
+def test_each_estimate_counts_its_own_clusters():
+    rng, clusters = np.random.default_rng(0), np.arange(400) % 40
+    values, few = rng.standard_normal(400) + rng.standard_normal(40)[clusters], clusters < 3
+    both = scores.average(scores.Score(values), np.c_[few, ~few], clusters).to_estimate("", ["few", "many"])
+    alone = scores.average(scores.Score(values[few]), clusters=clusters[few]).to_estimate("", ["few"])
+    assert both.summary().iloc[0].tolist() == pytest.approx(alone.summary().iloc[0].tolist())
+    assert "only 3 clusters" in both.diagnostics().problems[0]
+
+    x = np.c_[np.ones(400), few]
+    result = scores.project(values, x, ["one", "few"], clusters=clusters).to_estimate("", ["one", "few"])
+    moves = np.array([np.linalg.lstsq(x[clusters != g], values[clusters != g])[0] for g in range(40)]) - result.values
+    assert result.std_errors[1] == pytest.approx(np.linalg.norm(moves[:, 1]), rel=0.02)
+    assert "'few'" in result.diagnostics().problems[0]

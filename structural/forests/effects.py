@@ -70,9 +70,12 @@ class EffectFit(AveragedFit):
 
     @property
     def title(self) -> str:
+        return super().title.replace(" for ", f" for the effect of {self.treatment.name!r} ({self._compared}) on ", 1)
+
+    @property
+    def _compared(self) -> str:
         arms = self.treatment.arms
-        compared = "per unit" if arms is None else f"{listing(arms[1:])} against {show(arms[0])}"
-        return super().title.replace(" for ", f" for the effect of {self.treatment.name!r} ({compared}) on ", 1)
+        return "per unit" if arms is None else f"{listing(arms[1:])} against {show(arms[0])}"
 
     def average_effect(self, estimand: str = "ate", *, subset: Any = None, by: Any = None) -> Estimate:
         """The doubly robust average of the effects, with a row for each arm and group.
@@ -103,7 +106,7 @@ class EffectFit(AveragedFit):
             row_scores = self._effect_scores(self.sample.weights > 0)[0]
             details["scores"] = pd.DataFrame(row_scores, self.sample.index, list(self.outputs)).squeeze(axis=1)
         average = Average(values, influence, self.sample.clusters)
-        return self._reported(average, DESCRIPTIONS[estimand], names, findings, **details)
+        return self._reported(average, f"{DESCRIPTIONS[estimand]} ({self._compared})", names, findings, **details)
 
     def best_linear_projection(
         self, columns: Any = None, *, estimand: str = "ate", subset: Any = None, arm: Any = None
@@ -207,7 +210,7 @@ class EffectFit(AveragedFit):
             with contextlib.suppress(DataError):
                 average, findings = self._average(estimand, self.sample.weights > 0)
                 if not any(finding.problem for finding in findings):
-                    found[estimand] = average.to_estimate(DESCRIPTIONS[estimand], self.outputs)
+                    found[estimand] = average.to_estimate(f"{DESCRIPTIONS[estimand]} ({self._compared})", self.outputs)
         return found
 
     def _training(self, seed: int) -> Training:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from structural import scores
-from structural.errors import DataError, listing
+from structural.errors import DataError, listing, show
 from structural.forests.causal import CausalFit, effect_regression, with_control
 from structural.forests.effects import doses
 from structural.forests.instrumental import InstrumentalFit
@@ -18,7 +18,7 @@ from structural.forests.training import Training
 from structural.results.result import Finding
 from structural.storable import storable
 from structural.tables.frames import as_frame, column_name, position
-from structural.tables.sample import Treatment, read_numbers
+from structural.tables.sample import Sample, Treatment, read_numbers
 from structural.tables.values import row_locator
 
 _MOST_ARMS = 20
@@ -71,7 +71,7 @@ class CausalForest(Forest):
         unknown = [values for values, given in zip((doses(cause), sample.outcome), known, strict=True) if given is None]
         training.prepare(unknown, effect_regression(sample, sample.outcome, 0 * doses(cause)))
         expected = training.expected(doses(cause), "propensity") if known[0] is None else known[0]
-        findings = _overlap_findings(cause, expected, sample.weights > 0, known[0] is not None)
+        findings = _overlap_findings(cause, expected, sample, known[0] is not None)
         outcomes = training.expected(sample.outcome, "outcome")[:, 0] if known[1] is None else known[1]
         regression = effect_regression(sample, outcomes, expected)
         own = {"expected_outcome": outcomes, "expected_treatment": expected}
@@ -114,7 +114,7 @@ class InstrumentalForest(Forest):
         known = _known_treatment(frame, propensity, lever, "propensity"), _known_outcome(frame, expected_outcome)
         training.prepare([sample.outcome], effect_regression(sample, sample.outcome, 0 * doses(cause)))
         levers = training.expected(doses(lever), "instrument") if known[0] is None else known[0]
-        findings = _overlap_findings(lever, levers, sample.weights > 0, known[0] is not None)
+        findings = _overlap_findings(lever, levers, sample, known[0] is not None)
         expected = training.expected(doses(cause), "propensity")
         residuals = (doses(cause) - expected)[:, 0], (doses(lever) - levers)[:, 0]
         strength = scores.check_strength(*residuals, sample.weights, sample.clusters, repr(lever.name))
@@ -143,17 +143,25 @@ def _checked(column: Treatment | None, role: str, most_arms: int, weights: np.nd
     return column
 
 
-def _overlap_findings(cause: Treatment, expected: np.ndarray, rows: np.ndarray, known: bool) -> list[Finding]:
+def _overlap_findings(cause: Treatment, expected: np.ndarray, sample: Sample, known: bool) -> list[Finding]:
     """Refuses if the covariates determine the treatment. Where they do for some rows only, that is a problem."""
-    name = repr(cause.name)
+    name, rows, findings = repr(cause.name), sample.weights > 0, []
+    if known:
+        subjects = [name] if cause.arms is None else [f"{name} = {show(arm)}" for arm in cause.arms[1:]]
+        for received, claimed, subject in zip(doses(cause).T, expected.T, subjects, strict=True):
+            findings += scores.check_known(received, claimed, sample.weights, sample.clusters, subject)
     if cause.arms is None:
-        return _dose_findings(cause.values[rows], expected[rows, 0], name, known)
+        return findings + _dose_findings(cause.values[rows], expected[rows, 0], name, known)
+    if cause.control_guessed:
+        findings.append(
+            Finding(f"The control is {show(cause.arms[0])}, which sorts first. To change it, pass control=.")
+        )
     arrays = with_control(expected[rows]), cause.indicators[rows], cause.arms
     scores.check_overlap(*arrays, "overlap", name=name)
     try:
-        return [scores.check_overlap(*arrays, name=name)[1]]
+        return [*findings, scores.check_overlap(*arrays, name=name)[1]]
     except DataError as error:
-        return [Finding(f"{error} The forest's estimates for such rows are extrapolated.", problem=True)]
+        return [*findings, Finding(f"{error} The forest's estimates for such rows are extrapolated.", problem=True)]
 
 
 def _dose_findings(dose: np.ndarray, expected: np.ndarray, name: str, known: bool) -> list[Finding]:
@@ -188,6 +196,7 @@ def _known_treatment(frame: pd.DataFrame, given: Known, cause: Treatment, argume
     if cause.arms is None:
         return _known(frame, given, argument)[:, None]
     if not isinstance(given, Mapping):
+        cause.require_control(f"A single {argument}=")
         given = {cause.arms[1]: given}
     by_arm = {position(arm, cause.arms, "arm", f"{argument}="): value for arm, value in given.items()}
     if len(by_arm) < len(cause.arms) - 1:

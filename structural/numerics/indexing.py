@@ -1,7 +1,8 @@
 """Reads and writes for scalar loops, without the index checks that would take most of their time.
 
 XLA compiles nested loops over these into one native kernel. A loop must write a buffer before it reads it: in the
-other order XLA copies the whole buffer at every step.
+other order XLA copies the whole buffer at every step. And no two independent operations of a loop's body may both
+touch arrays of over 256 kB, or XLA runs each as a task of its own; `TF_CPP_VMODULE=thunk_emitter=3` reports that.
 """
 
 from jax import Array, lax

@@ -48,7 +48,7 @@ def tree_figure(
     draw(rule, 0)
     panel.set(xlim=(-0.5, len(leaf_words) - 0.5), ylim=(_depth(rule) + 0.5, -0.35))
     panel.set_axis_off()
-    panel.set_title(title, loc="left", fontsize=10)
+    panel.set_title(title.replace("$", r"\$"), loc="left", fontsize=10)
     return figure
 
 

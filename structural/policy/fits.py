@@ -80,7 +80,7 @@ class PolicyTreeFit(Result):
 
     @property
     def title(self) -> str:
-        return f"Policy tree with {len(self.leaves)} leaves, chosen on {self.leaves['rows'].sum():,} rows"
+        return f"Policy tree chosen on {self.leaves['rows'].sum():,} rows; the control is {show(self.actions[0])}"
 
     @property
     def covariates(self) -> list[str]:

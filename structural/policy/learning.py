@@ -151,6 +151,8 @@ def from_forest(
         raise DataError(f"A policy needs a fitted causal or instrumental forest, not {type(fit).__name__}.")
     if not isinstance(holdout, Real) or not 0.05 <= holdout <= 0.95:
         raise DataError(f"holdout= is a share of the rows, between 0.05 and 0.95, not {holdout!r}.")
+    if budget is not None or not (costs is None or isinstance(costs, Mapping)):
+        fit.treatment.require_control("A budget, or a single cost,")
     wanted = fit.covariates if features is None else np.atleast_1d(features).tolist()
     table = fit.sample.covariates.decode(fit.sample.features)
     table = table.iloc[:, [position(name, fit.covariates, "covariate", "features=") for name in wanted]]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from tqdm import tqdm
 
@@ -13,7 +14,7 @@ from structural.numerics.compilation import Compiled, compiled
 from structural.numerics.precision import in_float64
 from structural.numerics.threads import map_threads
 from structural.policy.subsets import Cut, Subset, Tree
-from structural.policy.sweeps import Sweep, best_roots
+from structural.policy.sweeps import Sweep, running_bests
 
 _RANGES_AT_ONCE = 8
 
@@ -74,19 +75,21 @@ class Search:
         return _best_of(rows, shallower, deeper)
 
     def _swept_root(self, rows: Subset) -> Cut | None:
-        program, sweep = self._program(rows, self.min_leaf), _sweep(rows, self.min_leaf)
+        program, sweep = self._program(rows, self.min_leaf), jax.device_put(_sweep(rows, self.min_leaf))
 
-        def one_root(root: int) -> tuple[float, int]:
-            values, sizes = program(sweep, np.int32(root), np.int32(root + 1))
-            return float(np.asarray(values)[root]), int(np.asarray(sizes)[root])
+        def one_order(index: int) -> np.ndarray:
+            return np.array(np.asarray(program(sweep, np.int32(index), np.int32(index + 1)))[index])
 
-        values, sizes = zip(*map_threads(one_root, range(len(rows.order)), self.bar), strict=True)
-        feature = int(np.argmax(values))
-        return Cut(feature, sizes[feature], 0, 0) if values[feature] > -np.inf else None
+        values = _by_cut(rows, np.stack(map_threads(one_order, range(len(sweep.orders)), self.bar)), self.min_leaf)
+        if values.max(initial=-np.inf) == -np.inf:
+            return None
+        feature, gap = np.unravel_index(values.argmax(), values.shape)
+        return Cut(int(feature), int(gap) + 1, 0, 0)
 
     def _two_level_value(self, rows: Subset, min_leaf: int) -> np.ndarray:
-        values, _ = self._program(rows, min_leaf)(_sweep(rows, min_leaf), np.int32(0), np.int32(len(rows.order)))
-        return np.array([max(np.asarray(values).max(), rows.rewards[rows.rows].sum(axis=0).max())])
+        sweep, unsplit = _sweep(rows, min_leaf), rows.rewards[rows.rows].sum(axis=0).max()
+        running = np.asarray(self._program(rows, min_leaf)(sweep, np.int32(0), np.int32(len(sweep.orders))))
+        return np.array([_by_cut(rows, running, min_leaf).max(initial=unsplit)])
 
     def _program(self, rows: Subset, min_leaf: int) -> Compiled:
         return _program(len(rows.values), _capacity(rows), rows.rewards.shape[1], min_leaf > 1)
@@ -100,7 +103,7 @@ class Search:
         so the first to top the queue is the optimum.
         """
         features = range(len(rows.order))
-        cuts = [rows.cuts(feature, self.min_leaf) for feature in features]
+        cuts = [1 + np.flatnonzero(barriers == 0) for barriers in rows.barriers(self.min_leaf)]
         ceiling = rows.rewards.max(axis=1)[rows.order].cumsum(axis=1)
 
         @functools.lru_cache(maxsize=2**22 // len(rows) if self.budgeted else None)
@@ -128,6 +131,12 @@ class Search:
                 spans += [(feature, first, (first + last) // 2), (feature, (first + last) // 2 + 1, last)]
 
 
+def _by_cut(rows: Subset, running: np.ndarray, min_leaf: int) -> np.ndarray:
+    """Features by cuts: the reward of the best two-level tree with that root."""
+    gaps = len(rows) - 1
+    return rows.barriers(min_leaf) + running[::2, :gaps] + running[1::2, :gaps][:, ::-1]
+
+
 def _best_of(rows: Subset, simpler: Tree, other: Tree) -> Tree:
     return other if rows.outcome(other)[0] > rows.outcome(simpler)[0] else simpler
 
@@ -139,15 +148,22 @@ def _capacity(rows: Subset) -> int:
 
 def _program(features: int, capacity: int, actions: int, constrained: bool) -> Compiled:
     table, one = np.broadcast_to(np.int32(0), (features, capacity)), np.int32(1)
-    sweep = Sweep(table, table, table[:, 0], np.broadcast_to(0.0, (capacity, actions)), one, one)
-    return compiled(best_roots, constrained, sweep, one, one)
+    sweep = Sweep(
+        np.broadcast_to(one, (2 * features, capacity)),
+        table,
+        table[:, 0],
+        np.broadcast_to(0.0, (capacity, actions)),
+        one,
+        one,
+    )
+    return compiled(running_bests, constrained, sweep, one, one)
 
 
 def _sweep(rows: Subset, min_leaf: int) -> Sweep:
     count, capacity = len(rows), _capacity(rows)
-    order, ranks = np.zeros((2, len(rows.order), capacity), np.int32)
-    order[:, :count] = rows.order
+    orders, ranks = (np.zeros((times * len(rows.order), capacity), np.int32) for times in (2, 1))
+    orders[::2, :count], orders[1::2, :count] = rows.order, rows.order[:, ::-1]
     np.put_along_axis(ranks, rows.order[:, 1:], rows.steps.cumsum(axis=1), axis=1)
     heights = np.maximum(np.ceil(np.log2(ranks.max(axis=1) + 1)), 1).astype(np.int32)
     rewards = np.pad(rows.rewards, ((0, capacity - len(rows.rewards)), (0, 0)))
-    return Sweep(order, ranks, heights, rewards, np.int32(count), np.int32(min_leaf))
+    return Sweep(orders, ranks, heights, rewards, np.int32(count), np.int32(min_leaf))

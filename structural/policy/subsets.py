@@ -49,10 +49,11 @@ class Subset:
         ordered = np.take_along_axis(self.values, self.order, axis=1)
         return ordered[:, 1:] != ordered[:, :-1]
 
-    def cuts(self, feature: int, min_leaf: int) -> np.ndarray:
-        """The sizes that a left child can have."""
-        sizes = np.flatnonzero(self.steps[feature]) + 1
-        return sizes[(sizes >= min_leaf) & (sizes <= len(self) - min_leaf)]
+    def barriers(self, min_leaf: int) -> np.ndarray:
+        """Features by gaps: zero where a cut is allowed, and minus infinity elsewhere."""
+        barriers = np.where(self.steps, 0.0, -np.inf)
+        barriers[:, : min_leaf - 1] = barriers[:, max(len(self) - min_leaf, 0) :] = -np.inf
+        return barriers
 
     def side(self, feature: int, size: int, right: bool) -> "Subset":
         inside = np.zeros(len(self.rewards), bool)
@@ -93,8 +94,7 @@ class Subset:
         """Rewards and usage: of each action for all; then, by feature and cut, of treating the left, right or both."""
         totals, everyone = self.rewards[self.rows].sum(axis=0), self.usage[self.rows].sum()
         options = [(totals, _whole(everyone) * (np.arange(len(totals)) > 0))]
-        allowed = np.where(self.steps, 0.0, -np.inf)
-        allowed[:, : min_leaf - 1] = allowed[:, max(len(self) - min_leaf, 0) :] = -np.inf
+        allowed = self.barriers(min_leaf)
         control, *treated, used = (
             column[self.order[:, :-1]].cumsum(axis=1) for column in (*self.rewards.T, self.usage)
         )

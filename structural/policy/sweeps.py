@@ -18,13 +18,13 @@ class Sweep(NamedTuple):
     """Padded arrays, of which `count` rows are in use.
 
     Attributes:
-        order: Features by rows: the rows in rising order of each feature.
+        orders: The rows in rising order of the first feature, in its falling order, and so on for the others.
         ranks: Features by rows: each row's rank from zero, with ties equal.
         heights: For each feature, the height of a segment tree with a leaf for each rank.
         rewards: Rows by actions.
     """
 
-    order: Any
+    orders: Any
     ranks: Any
     heights: Any
     rewards: Any
@@ -32,28 +32,16 @@ class Sweep(NamedTuple):
     min_leaf: Any
 
 
-def best_roots(constrained: bool, sweep: Sweep, first: Array, stop: Array) -> tuple[Array, Array]:
-    """For the root features `first` to `stop`: the best reward (-inf with no cut), and the rows left of the cut."""
-    place = jnp.arange(len(sweep.rewards), dtype=jnp.int32)
-    mirrored = jnp.maximum(sweep.count - 1 - place, 0)
+def running_bests(constrained: bool, sweep: Sweep, first: Array, stop: Array) -> Array:
+    """For each of `orders[first:stop]`: the best reward with at most one split, on its first 1, 2, ... rows."""
 
-    def one_root(root: Array, found: tuple[Array, Array]) -> tuple[Array, Array]:
-        order = at(sweep.order, root)
-        left, right = lax.map(
-            lambda rows: _running_best(constrained, sweep, rows), jnp.stack([order, get(order, mirrored)])
-        )
-        own = get(sweep.ranks, root, order)
-        allowed = (jnp.roll(own, -1) > own) & (place + 1 >= sweep.min_leaf) & (mirrored >= sweep.min_leaf)
-        values = jnp.where(allowed, left + get(right, jnp.maximum(mirrored - 1, 0)), -jnp.inf)
-        best = jnp.argmax(values)
-        return put(found[0], root, at(values, best)), put(found[1], root, best + 1)
+    def one_order(index: Array, found: Array) -> Array:
+        return put(found, index, _running_best(constrained, sweep, at(sweep.orders, index)))
 
-    features = len(sweep.order)
-    return lax.fori_loop(first, stop, one_root, (jnp.full(features, -jnp.inf), jnp.zeros(features, jnp.int32)))
+    return lax.fori_loop(first, stop, one_order, jnp.zeros(sweep.orders.shape))
 
 
 def _running_best(constrained: bool, sweep: Sweep, rows: Array) -> Array:
-    """Entry i is the reward of the best rule with at most one split, on the first i + 1 of `rows`."""
     rewards = get(sweep.rewards, rows)
     below, above = np.nonzero(~np.eye(rewards.shape[1], dtype=bool))
     gaps = rewards[:, below] - rewards[:, above]
@@ -68,7 +56,7 @@ def _running_best(constrained: bool, sweep: Sweep, rows: Array) -> Array:
     empty = jnp.stack([jnp.zeros(len(below)), jnp.full(len(below), -jnp.inf if constrained else 0.0)])
     # A peak of zero stands for no split.
     state = jnp.zeros((2 * len(rows), *empty.shape)), jnp.zeros_like(gaps)
-    peaks = lax.fori_loop(np.int32(0), len(sweep.order), one_feature, state)[1]
+    peaks = lax.fori_loop(np.int32(0), len(sweep.ranks), one_feature, state)[1]
     totals = lax.scan(lambda total, reward: (total + reward,) * 2, jnp.zeros(rewards.shape[1]), rewards)[1]
     return (totals[:, above] + peaks).max(axis=1)
 
@@ -79,8 +67,7 @@ def _climb(tree: Array, node: Array, total: Array, peak: Array, height: Array) -
     def step(_: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         tree, node, own = state
         tree = put(tree, node, own)
-        other = at(tree, node ^ 1)
-        left, right = lax.select(node & 1 == 1, other, own), lax.select(node & 1 == 1, own, other)
+        left, right = at(tree, node & ~1), at(tree, node | 1)
         return tree, node >> 1, jnp.maximum(left[0] + right, jnp.where(np.arange(2)[:, None], left, -jnp.inf))
 
     tree, _, root = lax.fori_loop(np.int32(0), height, step, (tree, node, jnp.stack([total, peak])))
@@ -106,11 +93,11 @@ def _insert_constrained(
     lows, highs = _kth_smallest(ranks, size, sweep), size - 2 - _kth_smallest(size - 1 - ranks, size, sweep)
 
     def refresh(tree: Array, rank: Array, gap: Array, is_open: Array) -> tuple[Array, Array]:
-        total = lax.optimization_barrier(at(tree, size + rank)[0] + gap)
+        total = at(tree, size + rank)[0] + gap
         return _climb(tree, size + rank, total, jnp.where(is_open, total, -jnp.inf), height)
 
     def step(row: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        tree, peaks, low, high = state
+        tree, found, low, high = state
         new_low, new_high, rank = at(lows, row), at(highs, row), at(ranks, row)
         # While no rank is open, the open range is an empty one at the start of the new.
         low, high = jnp.where(low > high, new_low, low), jnp.where(low > high, new_low - 1, high)
@@ -122,10 +109,11 @@ def _insert_constrained(
             where = jnp.where(index == opened, rank, opening)
             return refresh(state[0], where, (index == opened) * at(gaps, row), (new_low <= where) & (where <= new_high))
 
-        tree, peak = lax.fori_loop(np.int32(0), opened + 1, event, (tree, gaps[0]))
-        return tree, put(peaks, row, jnp.maximum(at(peaks, row), peak)), new_low, new_high
+        tree, peak = lax.fori_loop(np.int32(0), opened + 1, event, (tree, jnp.zeros(gaps.shape[1])))
+        return tree, put(found, row, peak), new_low, new_high
 
-    return lax.fori_loop(np.int32(0), sweep.count, step, (tree, peaks, np.int32(1), np.int32(0)))[:2]
+    tree, found, *_ = lax.fori_loop(np.int32(0), sweep.count, step, (tree, peaks, np.int32(1), np.int32(0)))
+    return tree, jnp.maximum(peaks, found)
 
 
 def _kth_smallest(ranks: Array, size: Array, sweep: Sweep) -> Array:

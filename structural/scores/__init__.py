@@ -14,6 +14,7 @@ from structural.scores.formulas import (
 )
 from structural.scores.overlap import (
     check_compliance,
+    check_known,
     check_overlap,
     check_strength,
     check_variation,
@@ -28,6 +29,7 @@ __all__ = [
     "average",
     "binary_score",
     "check_compliance",
+    "check_known",
     "check_overlap",
     "check_strength",
     "check_variation",

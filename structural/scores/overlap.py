@@ -72,6 +72,29 @@ def require_variation(received: ByArm, expected: ByArm, name: str, least: float 
         )
 
 
+def check_known(
+    received: Rows, claimed: Rows, weights: Rows, clusters: np.ndarray | None, subject: str
+) -> list[Finding]:
+    """Test a propensity, or an expected dose, that the user gave: residuals must be unrelated to it and average zero.
+
+    A gap of over four standard errors is a problem, and is refused if it also exceeds 5% of the treatment's spread.
+    """
+    mean, findings = np.average(claimed, weights=weights), []
+    tilt = (claimed - mean) / claimed.std() if np.ptp(claimed) > 0 else np.zeros(len(claimed))
+    faults = (
+        f"has a mean of {np.average(received, weights=weights):.3g}, not {mean:.3g}",
+        "does not rise in step with it",
+    )
+    for direction, fault in zip((1.0, tilt), faults, strict=True):
+        gaps = weights * (received - claimed) * direction / weights.sum()
+        if abs(gaps.sum()) > 4 * np.linalg.norm(gaps if clusters is None else np.bincount(clusters, gaps)):
+            words = f"The data contradict propensity=: {subject} {fault}. Correct it, or leave it out to estimate it."
+            if abs(gaps.sum()) > 0.05 * received.std():
+                raise DataError(words)
+            findings.append(Finding(words, problem=True))
+    return findings
+
+
 def check_variation(variance: Rows, name: str) -> tuple[Rows, Finding]:
     """Overlap for a dose: its variance given the covariates, raised to 2% of the mean, and a finding."""
     return _floored(variance, 0.02 * variance.mean(), f"{name} hardly varies given the covariates", "'overlap'")

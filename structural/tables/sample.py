@@ -1,5 +1,6 @@
 """A data frame's outcome, treatment, covariate, cluster and weight columns as checked arrays."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,13 @@ from pandas.api import types
 
 from structural.errors import DataError, listing, require_one_of, show, warn
 from structural.storable import storable
-from structural.tables.frames import as_frame, column_name, match, position
+from structural.tables.frames import as_frame, column_name, match, position, spelling
 from structural.tables.values import as_labels, as_numbers, is_categorical, refuse_missing, row_locator
+
+_CONTROL_WORDS = (
+    r"(.+ )?(controls?|ctrl)( .+)?",
+    r"0|no|none|nothing|off|placebo|hold ?out|baseline|comparison|status quo|usual care",
+)
 
 
 @storable
@@ -108,15 +114,25 @@ class Treatment:
         name: Its column.
         values: The dose; or, with arms, each row's position among them as a float, so a binary one is 0 or 1.
         arms: The labels, the control first. None for a continuous treatment.
+        control_guessed: Whether the control is merely the label that sorts first.
     """
 
     name: str
     values: np.ndarray
     arms: tuple[Any, ...] | None
+    control_guessed: bool = False
 
     @property
     def binary(self) -> bool:
         return self.arms is not None and len(self.arms) == 2
+
+    def require_control(self, need: str) -> None:
+        """Refuse to guess the control where a wrong guess would go unnoticed."""
+        if self.control_guessed:
+            raise DataError(
+                f"{need} depends on which arm of {self.name!r} is the control, and the labels "
+                f"{listing(self.arms or ())} do not say. Name it with control=."
+            )
 
     @property
     def indicators(self) -> np.ndarray:
@@ -229,7 +245,8 @@ def read_numbers(frame: pd.DataFrame, name: str) -> np.ndarray:
 def read_treatment(frame: pd.DataFrame, name: str, control: Any = None) -> Treatment:
     """Labels are arms, and so are 0/1 and yes/no. Other numbers are a dose, unless `control` names one of them.
 
-    Without `control`, the control is a label spelt "control", or else the first label in sorted or category order.
+    Without `control`, the control is the label that reads like one ("control", "none", "no coupon", "untreated"), or
+    else the first in sorted or category order.
     """
     if _holds_labels(frame[name]):
         codes, labels = as_labels(frame[name], row_locator(frame.index), fold_case=True)
@@ -243,9 +260,19 @@ def read_treatment(frame: pd.DataFrame, name: str, control: Any = None) -> Treat
             f"Column {name!r} is {show(labels[0])} in every row, so there is nothing to compare. "
             "An effect needs rows with different values of it."
         )
-    first = (match("control", labels) or 0) if control is None else position(control, labels, "arm", "control=")
+    named = _usual_control(labels) if control is None else position(control, labels, "arm", "control=")
+    first, guessed = named or 0, named is None and labels.is_monotonic_increasing
     order = [first, *(arm for arm in range(len(labels)) if arm != first)]
-    return Treatment(name, np.argsort(order)[codes].astype(np.float64), tuple(labels[order].tolist()))
+    return Treatment(name, np.argsort(order)[codes].astype(np.float64), tuple(labels[order].tolist()), guessed)
+
+
+def _usual_control(labels: pd.Index) -> int | None:
+    words = [re.sub(r"[\W_]+", " ", spelling(label)).strip() for label in labels]
+    negated = "|".join(re.escape(word) for word in words)
+    for pattern in (*_CONTROL_WORDS, rf"(no|not|non|without) .+|(no|not|non|un)({negated})|untreated|unexposed"):
+        if len(found := [place for place, word in enumerate(words) if re.fullmatch(pattern, word)]) == 1:
+            return found[0]
+    return None
 
 
 def read_clusters(frame: pd.DataFrame, name: str) -> np.ndarray:
