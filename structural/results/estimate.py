@@ -110,7 +110,7 @@ class Estimate(Result):
 
     def plot(self, level: float = 0.95) -> "Figure":
         """Each estimate with its interval."""
-        return plots.interval_figure(self.summary(level), f"{self.description} ({level:.0%} intervals)")
+        return plots.interval_figure(self.summary(level), f"{self.description}, with {level:.0%} intervals")
 
     def headline(self, level: float = 0.95) -> list[str]:
         lower, upper = (float(end[self.main]) for end in self.interval(level))
