@@ -59,7 +59,7 @@ class CouponPlan(Result):
         return self.users.index[self.users["send"]]
 
     def summary(self, level: float = 0.95, *, relative: bool = False) -> pd.DataFrame:
-        """A row per `score`, `policy` and `quantity`: the change in profit, or with `relative` that over the item's profit.
+        """A row per `score`, `policy` and `quantity`: the change in profit; if `relative`, over the item's profit.
 
         `rival_profit` is the cannibalisation, and `category_profit` the sum. The scores are:
 

@@ -65,7 +65,7 @@ class Source(Protocol):
     assumptions: list[str]
 
     def effects(self, offer: Offer, draws: tuple[int, ...], seed: int, tastes_from: Any = None) -> list[Effects]:
-        """One for each count in `draws`, with no draw in common. Users' tastes come from the fit, or from other trips."""
+        """One for each count in `draws`, with no draw in common. Tastes come from the fit, or from other trips."""
 
     def history(self, data: Any, offer: Offer) -> History: ...
 

@@ -74,7 +74,8 @@ def target_coupons(
     costs, assumed = item_costs(source, place, cost)
     if costs[place] >= source.mean_prices[place]:
         raise DataError(
-            f"cost= is {costs[place]:g}, which is not below the item's mean price of {source.mean_prices[place]:g}. Check its units."
+            f"cost= is {costs[place]:g}, which is not below the item's mean price of {source.mean_prices[place]:g}. "
+            "Check its units."
         )
     offer, rule = (
         Offer(place, float(fraction_off), costs),
@@ -157,7 +158,7 @@ class _Rule:
         return (values.mean() + (traits * slopes).sum(axis=1)).astype(np.float32).astype(float)
 
     def _fill(self, gain: np.ndarray, guess: np.ndarray, spend: np.ndarray, limit: Any, *, whole: bool) -> np.ndarray:
-        """The best gain per unit of spending first. Users who tie share what is left, unless the list must be `whole`."""
+        """The best gain per unit of spending first. Ties share what is left, unless the list must be `whole`."""
         merit = -gain / np.maximum(guess, 1e-300)
         rank = np.argsort(np.argsort(merit, kind="stable")) if whole else np.unique(merit, return_inverse=True)[1]
         needed = np.maximum(np.bincount(rank, spend), 1e-300)
@@ -216,7 +217,9 @@ def _assumptions(source: Source, offer: Offer, assumed: bool) -> list[str]:
     rivals = " Rivals without a cost of their own have the same ratio." * assumed
     return [
         f"The item costs {cost:g}, which is {cost / price:.0%} of its mean price.{rivals}",
-        f"Money is over the {source.trips:,.0f} fitted trips. A coupon is used on every purchase of the item, on top of any deal, and costs nothing to send.",
+        f"Money is over the {source.trips:,.0f} fitted trips. A coupon is used on every purchase of the item, "
+        "on top of any deal, and costs nothing to send.",
+        "A replay credits the coupon with all that real deals did, their advertising included.",
         *source.assumptions,
     ]
 
@@ -234,7 +237,8 @@ def _findings(
         verdict = "Sending no coupon beats this list. " * bool(wanted["model"].mean() < 0)
         found.append(
             Finding(
-                f"{verdict}{losing:,} of its users are expected to lose money; {(users['gain'] > 0).sum():,} users in all would gain."
+                f"{verdict}{losing:,} of its users are expected to lose money; "
+                f"{(users['gain'] > 0).sum():,} users in all would gain."
             )
         )
     for score in wanted.keys() & {"replay", "split_replay"}:
@@ -243,7 +247,7 @@ def _findings(
         elif wanted["model"].mean() > 0 > np.quantile(wanted[score], 0.975):
             found.append(
                 Finding(
-                    "The model expects a gain, but at real deal prices these users brought a loss. Test the coupon first.",
+                    "The model expects a gain, but at real deal prices these users brought a loss. Test it first.",
                     True,
                 )
             )

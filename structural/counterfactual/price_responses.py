@@ -68,7 +68,7 @@ def spell_totals(
 
 
 def responses(totals: np.ndarray, changes: np.ndarray, category_of_item: np.ndarray) -> pd.DataFrame:
-    """By third: the realised and the predicted elasticity and their gap. Errors are clustered by category and period."""
+    """By third: the realised and predicted elasticity and their gap. Errors are clustered by category and period."""
     after, before, change = totals[0, :, :, 1:], totals[1, :, :, :-1], changes[1:]
     clusters = np.arange(len(change))[:, None] * (category_of_item.max() + 1) + category_of_item
     rows = {}

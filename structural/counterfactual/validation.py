@@ -80,7 +80,8 @@ class Validation(Result):
         for third in (THIRDS[0], THIRDS[-1]):
             if (key := ("response", third, "realised")) in rows:
                 sentences.append(
-                    f"The {third} third responded with an elasticity of {words(key)}, against {words(('response', third, 'predicted'))} predicted."
+                    f"The {third} third responded with an elasticity of {words(key)}, "
+                    f"against {words(('response', third, 'predicted'))} predicted."
                 )
         return sentences
 

@@ -18,7 +18,7 @@ _MIN_WEEKS = 39
 def complete_journey(
     categories: int = 25, items_per_category: int = 10, *, min_trips: int = 20, seed: int = 0
 ) -> ShoppingData:
-    """A year of about 2,500 households' till lines, through `ShoppingData.from_transactions`. It needs the `data` extra.
+    """A year of households' till lines, through `ShoppingData.from_transactions`. It needs the `data` extra.
 
     These are the training trips; `.validation` and `.test` hold the rest. A trip is a household's day and a period a
     week. `mailer` and `display` are the parts of all trips made in stores that promoted the item that week.

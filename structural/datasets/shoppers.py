@@ -16,10 +16,10 @@ _MAILER, _DAYS = 0.5, 7
 
 @dataclass(frozen=True, eq=False)
 class ShoppingTruth:
-    """The parameters behind `simulate_shopping`. Labels are positions, and category `c` is labelled `"c{c}"`.
+    """The parameters behind `simulate_shopping`. Labels are positions, and categories are in order.
 
     utility = taste[item, user] - sensitivity[item, user] * log(price / regular[item]) + mailer * (0 or 1)
-    P(buy in the category) = logistic(appeal[category, user] + period[category, t] + nesting[category] * log sum exp(utility))
+    P(buy in category c) = logistic(appeal[c, user] + period[c, t] + nesting[c] * log sum exp(utility))
     """
 
     taste: np.ndarray
@@ -108,7 +108,7 @@ def simulate_shopping(
 
 @dataclass(frozen=True)
 class _World:
-    """`traits[:, user]` are income, three factors of taste, two of sensitivity, one of activity and one of categories."""
+    """`traits[:, user]` are income, then factors: three of taste, two of sensitivity and two of appeal."""
 
     user: np.ndarray
     period: np.ndarray

@@ -1,7 +1,7 @@
 """Row-wise minibatch SVI for any NumPyro model with a plate of users.
 
 Adam fits independent normal guides. Alone they would make the global unknowns' intervals too narrow, so a few Newton
-steps follow, whose Hessian lets every user's guide respond to the global unknowns (Giordano, Broderick and Jordan 2018).
+steps follow, whose Hessian lets every user's guide respond to the global unknowns (Giordano et al. 2018).
 That gives these a full covariance, and each user's draws their dependence on them.
 """
 
@@ -107,7 +107,7 @@ def _full_rank(
     rng: np.random.Generator,
     progress: bool,
 ) -> tuple[np.ndarray, np.ndarray, list[Any], Finding]:
-    """The global unknowns' centre and covariance root, and the rows' slopes in them. `rows` are moved if all goes well."""
+    """The global unknowns' centre and covariance root, and the rows' slopes in them. Success also moves `rows`."""
     size = len(shared.loc)
     independent = (shared.loc, np.diag(np.exp(shared.log_scale)), [None] * len(blocks))
     if not 0 < size <= _MAX_FULL_RANK:

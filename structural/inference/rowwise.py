@@ -187,7 +187,7 @@ class Optimiser:
                         bound += self._step(state, data, group, offsets, (sign, rate, shared_rate, weight))
                     if not math.isfinite(bound):
                         raise ConvergenceError(
-                            f"{description} failed: the model's density is not finite. Check the data for extreme values."
+                            f"{description} failed: the density is not finite. Check the data for extreme values."
                         )
                     trace.append((bound, rate, time.perf_counter() - clock))
                     bar.update()

@@ -199,7 +199,8 @@ def _imputed_finding(measures: dict[str, float], *, known: bool) -> Finding:
     if not known:
         return Finding("No price is marked as imputed: prices has no column 'imputed'.")
     share = measures["prices imputed"]
-    message = f"{share:.1%} of prices are imputed, and {measures['purchases at imputed prices']:.1%} of purchases were made at one."
+    bought = measures["purchases at imputed prices"]
+    message = f"{share:.1%} of prices are imputed, and {bought:.1%} of purchases were made at one."
     if share <= _MANY_IMPUTED:
         return Finding(message)
     remedy = "A deal is seen only if someone buys, which overstates elasticities. Use longer periods or fewer items."

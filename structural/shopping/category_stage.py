@@ -1,8 +1,8 @@
 """Whether anything is bought in each category on each trip, as a row-wise objective.
 
 The log-likelihood is `sum(bought * odds) - sum(trips * softplus(odds))`. The first sum needs only counts of purchases.
-`lambda` is held at the item stage's estimate: fitted to inclusive values that have seen these purchases, it would be
-too high. The second sum runs over every occasion and category, and in a large panel over a weighted sample of each user's occasions.
+The second runs over every occasion and category, and in a large panel over a weighted sample of each user's occasions.
+`lambda` is the item stage's: fitted to fixed inclusive values that have seen these purchases, it would be too high.
 """
 
 from collections.abc import Callable

@@ -19,7 +19,7 @@ _STRENGTHS = 2.0 ** np.arange(-2, 9, 0.5)
 @storable
 @dataclass(frozen=True, eq=False)
 class HabitFit(Forecaster):
-    """A fitted `PastShares`: everyone's shares count as `item_strength` purchases and `trip_strength` trips of each user."""
+    """A fitted `PastShares`. Everyone's shares count as `item_strength` purchases and `trip_strength` trips."""
 
     data: ShoppingData
     item_strength: float

@@ -194,7 +194,7 @@ def _nesting_findings(fit: ShoppingFit) -> list[Finding]:
     if not pressed.any():
         return []
     message = (
-        f"lambda is at its bound of 1 for {listing(fit.design.catalogue.categories[pressed])}: their items are no closer "
-        "substitutes for each other than for buying nothing, or deals bring purchases forward."
+        f"lambda is at its bound of 1 for {listing(fit.design.catalogue.categories[pressed])}: their items are "
+        "no closer substitutes for each other than for buying nothing, or deals bring purchases forward."
     )
     return [Finding(message)]

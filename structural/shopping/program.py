@@ -31,7 +31,7 @@ from structural.shopping.tastes import Affinity
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ModelData:
-    """What `numpyro_model` takes. `places[category, place]` is an item, or -1; `bought` is by `[category, occasion]`."""
+    """What `numpyro_model` takes. `places[category, place]` is an item or -1; `bought` is by `[category, occasion]`."""
 
     structure: Structure = field(metadata={"static": True})
     priors: dict[str, Any]
@@ -93,7 +93,7 @@ class ModelData:
 
 
 def shopping_model(data: ModelData) -> None:
-    """The observed sites are `chosen`, each purchase's place in its category, and `bought`, by category and occasion."""
+    """It observes `chosen`, each purchase's place in its category, and `bought`, by category and occasion."""
     structure, known, places = data.structure, data.known, data.places
     values = sample_tables(data.tables, data.sizes, data.priors) | known | {"one": jnp.ones((data.sizes["user"], 1))}
     values["category_sensitivity"] = values["category_sensitivity"][known["category"]]

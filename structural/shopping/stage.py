@@ -66,7 +66,7 @@ class Stage(ABC):
 
     @abstractmethod
     def felt_with_residual(self, others: Any, records: Any) -> Any:
-        """What the other predictors add, on average, to the observations of each residual. Its guide offsets that too."""
+        """What the other predictors add, on average, to each residual's observations. Its guide offsets that too."""
 
     def set_sums(self, records: Any) -> SetSums | None:
         """How to sum the residuals of a choice set, if they come in sets."""

@@ -73,7 +73,7 @@ def category_starts(
 def leading_factors(
     matrix: sparse.sparray, expected: tuple[np.ndarray, np.ndarray], count: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Left and right singular vectors of `matrix - expected[0] @ expected[1]`, which is never formed, at unit spread."""
+    """The singular vectors of `matrix - expected[0] @ expected[1]`, which is never formed, at unit spread."""
     found = [0.3 * rng.standard_normal((size, count)) for size in matrix.shape]
     rank = min(count + _OVERSAMPLING, *matrix.shape)
     if not count:

@@ -66,7 +66,7 @@ def build_tables(
     priced = pd.MultiIndex.from_frame(bought[["item", "period"]]).isin(prices.index)
     if not priced.all():
         notes.append(
-            f"{(~priced).sum():,} held-out purchases fall before an item's first or after its last training sale, and were dropped."
+            f"{(~priced).sum():,} held-out purchases fall outside their item's training sales, and were dropped."
         )
     trips = trips[trips["period"].isin(prices.index.get_level_values("period"))]
     prices = prices.reset_index()
@@ -214,7 +214,7 @@ def _chosen_items(
     best = table.groupby("category")["lines"].sum().nlargest(limits["categories"] or total).index
     table = table[table["category"].isin(best)]
     notes.append(
-        f"The {len(table):,} items that were kept make up {table['lines'].sum() / len(source):.1%} of the training lines."
+        f"The {len(table):,} items kept make up {table['lines'].sum() / len(source):.1%} of the training lines."
     )
     return np.sort(table.index.to_numpy())
 
