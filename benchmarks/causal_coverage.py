@@ -80,17 +80,23 @@ CASES: dict[str, Callable[[int], Any]] = {
 
 
 def coverage(name: str, sets: int) -> None:
-    rows, refused = [], 0
+    rows, in_set, refused = [], [], 0
     for seed in range(sets):
         try:
-            rows.append(CASES[name](seed).summary().iloc[0])
+            fit = CASES[name](seed)
         except DataError:
             refused += 1
+            continue
+        rows.append(fit.summary().iloc[0])
+        if "weak" in name:
+            in_set.append(any(lower <= 1 <= upper for lower, upper in fit.anderson_rubin()))
     table = pd.DataFrame(rows)
     covered = ((table["lower"] <= 1) & (table["upper"] >= 1)).mean()
     spread = f"sd {table['estimate'].std():.3f}, median error {table['std_error'].median():.3f}"
     bias = table["estimate"].median() - 1
     print(f"{name}: {covered:.1%} of {len(table)}; bias {bias:+.3f}, {spread}; {refused} refused", flush=True)
+    if in_set:
+        print(f"{name}: the Anderson-Rubin set itself covers {np.mean(in_set):.1%}", flush=True)
 
 
 def airline(sets: int) -> None:

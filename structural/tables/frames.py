@@ -55,4 +55,7 @@ def position(wanted: Any, known: Iterable[Any], kind: str, asker: str) -> int:
 
 
 def column_name(frame: pd.DataFrame, wanted: Any, asker: str) -> str:
+    # Searching for each of thousands of covariates would take time in their square.
+    if isinstance(wanted, str) and wanted in frame.columns:
+        return str(wanted)
     return str(frame.columns[position(wanted, frame.columns, "column", asker)])

@@ -104,12 +104,12 @@ class _WildNoise:
         def randomised(columns: np.ndarray, parameters: int, draws: int) -> np.ndarray:
             step, sums = int(np.clip(_WILD_BLOCK_FLOATS // columns.size, 4, draws)), []
             for _ in range(0, draws, step):
-                flipped = dependence.multipliers(generator, step)[:, :, None] * columns[:, None, :]
-                fitted = found.project(flipped.reshape(rows, -1))
-                sums.append(np.einsum("dadb->dab", (fitted.T @ fitted).reshape(step, width, step, width)))
+                flipped = dependence.multipliers(generator, step)[:, None, :] * columns[:, :, None]
+                fitted = found.project(flipped.reshape(rows, -1)).reshape(rows, width, step)
+                sums.append(np.einsum("iad,ibd->dab", fitted, fitted))
             return np.concatenate(sums) * dependence.factor(parameters)
 
-        draws = _WILD_DRAWS * int(np.clip(5e4 // rows, 1, 8))
+        draws = _WILD_DRAWS * int(np.clip(5e4 // rows, 1, 4))
         # The test keeps what the instruments explain in its residuals, as its null hypothesis says it may.
         self._null = randomised(found.partialled, len(found.controls.names), draws)
         self._noise = randomised(found.unexplained, found.first_stage_parameters, draws // 4)
