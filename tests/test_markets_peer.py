@@ -185,7 +185,7 @@ def test_nests_lognormal_tastes_costs_and_micro_moments_match_at_once(pyblp):
         markets.MicroMoment("income", 0.2, 400, times="quality"),
     ]
     with problems_allowed():
-        fit = markets.BLP("1 + quality", micro=micro, **options).fit(data, steps=12, start=truth)
+        fit = markets.BLP("1 + quality", micro=micro, **options).fit(data, steps=12, start=truth, small_sample=False)
     estimate, errors = fit.summary()["estimate"], fit.summary()["std_error"]
 
     formulas = [

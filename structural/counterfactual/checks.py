@@ -52,7 +52,7 @@ def review_solutions(
         where = "" if setting.markets is None else " in every market"
         findings.append(Finding(f"All {len(converged):,} draws meet the first- and second-order conditions{where}."))
     if plan.firms is not None:
-        findings += _cost_findings(raw["cost"], plan, np.isnan(given_costs), converged[:, market_of], setting)
+        findings += _cost_findings(raw["cost"][:, 0], plan, np.isnan(given_costs), converged[:, market_of], setting)
         findings += _local_findings(raw["unbeaten"].all(axis=1)[converged], setting)
     return converged, findings
 

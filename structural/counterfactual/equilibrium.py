@@ -18,6 +18,7 @@ from structural.demand.responses import (
     price_responses,
     profits_after,
 )
+from structural.numerics.solves import solve
 
 _TOLERANCE = 1e-10
 _MAX_ITERATIONS = 200
@@ -104,7 +105,7 @@ def solve_prices(
         # search settles only where firms would.
         damping = jnp.minimum(error, 1.0) ** 2 / 2 + 2 * jnp.maximum(convexity, 0.0)
         system = identity * (damping * sensitivity) - slopes
-        step = jax.lax.cond(error > _TOLERANCE, jnp.linalg.solve, lambda _, small: 0 * small, system, residual)
+        step = jax.lax.cond(error > _TOLERANCE, solve, lambda _, small: 0 * small, system, residual)
         moved = _Search(prices, step, error, convexity, state.iteration + 1)
         retreat = state._replace(step=state.step / 2, iteration=state.iteration + 1)
         sound = jnp.isfinite(step).all() & (error <= jnp.maximum(3 * state.error, 1.0))

@@ -50,8 +50,8 @@ def collect(
     if sets_prices:
         profits = _with_change(market_totals(np.where(products, raw.pop("profit"), 0.0), market_of))
         found["welfare"] = overall(surplus + profits + taxes, has_surplus)
-        before = np.where(plan.baseline.market.available.any(axis=0), raw["cost"], np.nan)
-        found["cost"] = by_item(np.stack([before, plan.changed.cost(raw["cost"][:, market.like])], axis=1), products)
+        raw["cost"][:, 0, ~plan.baseline.market.available.any(axis=0)] = np.nan
+        found["cost"] = by_item(raw.pop("cost"), products)
         found["hhi"] = overall(_with_change(raw["hhi"]))
     return found
 

@@ -12,6 +12,7 @@ from structural.counterfactual.plan import Economy, Plan
 from structural.counterfactual.setting import Setting
 from structural.counterfactual.simulation import Inputs, Rules
 from structural.demand.blocks import Cut, sum_over_types
+from structural.demand.market import WAS, Market
 from structural.demand.markets import Block
 from structural.errors import DataError
 
@@ -54,9 +55,22 @@ def run(
     if setting.markets is not None:
         markets = dataclasses.replace(setting.markets, market_of_row=setting.market_of(plan.changed.market))
 
+        both = (plan.baseline.market, plan.changed.market)
+        unchanged = [
+            name
+            for name in both[0].features
+            if all(np.array_equal(market.features[name], market.features.get(WAS + name)) for market in both)
+        ]
+
+        def lean(market: Market) -> Market:
+            return market.replace(features={name: v for name, v in market.features.items() if name not in unchanged})
+
         def stacked(block: Block) -> Inputs:
             baseline, changed = (
-                Economy(markets.stack(block, world.market), *jax.tree.map(lambda values: values[block.rows], world[1:]))
+                Economy(
+                    markets.stack(block, lean(world.market)),
+                    *jax.tree.map(lambda values: values[block.rows], world[1:]),
+                )
                 for world in (plan.baseline, plan.changed)
             )
             return inputs(baseline, changed, costs[block.rows], 1)

@@ -135,7 +135,7 @@ def merger_screens(
     codes, items = solved.setting.item_codes(solved.plan.labels[touched])
 
     def means(name: str) -> np.ndarray:
-        return solved.means(raw[name][:, touched], solved.market_of[touched], codes)
+        return solved.means(raw[name].reshape(len(raw[name]), -1)[:, touched], solved.market_of[touched], codes)
 
     everywhere = np.arange(solved.converged.shape[1])
     columns = {name: (("all",), solved.means(raw[name], everywhere, 0 * everywhere)) for name in ("hhi", "hhi_change")}
@@ -226,12 +226,12 @@ def _baseline(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Economy, C
         checks["price_lovers"] = demand.price_lovers(parameters, economy.market)
     found = conditions(demand, parameters, economy, costs, prices)
     overall = {name: jnp.reshape(value, 1) for name, value in checks.items()}
-    return economy, found, {"share": found.shares[None], "cost": costs}, overall
+    return economy, found, {"share": found.shares[None], "cost": costs[None]}, overall
 
 
 def _screen(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arrays, Arrays]:
     (before, found, by_item, overall), after = _baseline(rules, parameters, inputs), worlds(inputs)[1]
-    prices, costs, sold = before.market.prices[0], by_item["cost"], for_sale(before.market)
+    prices, costs, sold = before.market.prices[0], by_item["cost"][0], for_sale(before.market)
     acquired = jnp.where(sold[:, None] & sold, after.interest - before.interest, 0.0)
     pressure = -(acquired * found.jacobian.T) @ (prices - costs) / jnp.diagonal(found.jacobian)
     needed = bertrand_markups(found.shares, found.jacobian, interest=after.interest, unknown=sold)

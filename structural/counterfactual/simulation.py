@@ -67,7 +67,7 @@ def concentration(shares: Array, economy: Economy) -> Array:
 
 
 def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arrays, Arrays]:
-    """Results by item and for the market. All but `cost` and `area` have a first axis of two: before and after.
+    """Results by item and for the market. All but `area` have a first axis of two: before and after.
 
     When firms do not set prices, every entry is a weighted sum over the consumer types.
     """
@@ -78,7 +78,10 @@ def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arr
     # A loop over the two worlds compiles the solver once.
     def step(carry: tuple[Array, Array], economy: Economy) -> tuple[tuple[Array, Array], tuple[Arrays, Arrays]]:
         like, checks = economy.market.like, {}  # type: ignore[var-annotated]
-        prices, own_costs = economy.price(carry[1][:, like]), economy.cost(costs[like])
+        prices, own_costs = economy.price(carry[1][:, like]), costs[like]
+        if hasattr(demand, "moved_costs"):
+            own_costs = demand.moved_costs(parameters, economy.market, own_costs)
+        own_costs = economy.cost(own_costs)
         if rules.sets_prices:
             solved, checks = settle(demand, parameters, economy, own_costs, prices[0])
             prices = at_prices(economy.market, solved).prices
@@ -88,7 +91,7 @@ def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arr
     (before, after), (by_item, overall) = jax.lax.scan(step, (baseline.market.prices,) * 2, inputs.economies)
     if rules.surplus == "area":
         overall["area"] = _area(demand, parameters, changed.market, before, after)
-    return (by_item | {"cost": costs}) if rules.sets_prices else by_item, overall, {}
+    return by_item, overall, {}
 
 
 def _measure(rules: Rules, parameters: Any, economy: Economy, market: Market, costs: Array) -> tuple[Arrays, Arrays]:
@@ -99,6 +102,7 @@ def _measure(rules: Rules, parameters: Any, economy: Economy, market: Market, co
     overall = {"tax_revenue": market.size * (bought * (market.prices - net)).sum()}
     if rules.sets_prices:
         by_item["price"] = jnp.where(for_sale(market), market.prices[0], jnp.nan)
+        by_item["cost"] = costs
         overall["hhi"] = concentration(by_item["share"], economy)
     else:
         offered = market.weights[:, None] * market.available

@@ -31,7 +31,7 @@ class Consumers(NamedTuple):
 
     @property
     def shares(self) -> Items:
-        return (self.probabilities * self.weights).sum(axis=1)
+        return self.probabilities @ self.weights
 
     def slopes(self, unit: Any = 1.0, at: Any = 0.0) -> ByConsumer:
         """The change in each utility as prices move by `unit`."""
@@ -44,11 +44,7 @@ class Consumers(NamedTuple):
         From `dP_j/du_k = P_k (1[j = k] / lambda - P_j - 1[same nest] (1 / lambda - 1) P_j / P_nest)`.
         """
         pushed = self.probabilities * slopes * self.weights
-        if self.nest is None:
-            return _diagonal(pushed.sum(axis=1)) - self.probabilities @ pushed.T
-        closeness, together, within = self._nesting()
-        rivals = self.probabilities @ pushed.T + together * (closeness - 1) * (within @ pushed.T)
-        return _diagonal((closeness * pushed).sum(axis=1)) - rivals
+        return self._jacobian(pushed, _products(pushed, self.probabilities)[0])
 
     def price_responses(self, stakes: Matrix) -> tuple[Items, Matrix, Matrix]:
         """Shares, `ds_j/dp_k`, and in row `j` and column `l` the sum over `k` of `stakes[j, k] d2s_k/dp_j dp_l`."""
@@ -57,24 +53,21 @@ class Consumers(NamedTuple):
         moved = slope * bought
         pushed, elsewhere = moved * self.weights, stakes @ bought
         # `moved * lead` is each consumer's sum over `k` of `stakes[j, k] dP_k/dp_j`.
-        if self.nest is None:
-            lead, closeness = own - elsewhere, 1.0
-            across = (pushed * (lead - elsewhere)) @ moved.T + stakes * (pushed @ moved.T)
-        else:
+        lead, closeness, nested = own - elsewhere, jnp.ones_like(own), 0.0
+        if self.nest is not None:
             closeness, together, within = self._nesting()
             nearby = (stakes * together) @ within
             lead = closeness * own - (closeness - 1) * nearby - elsewhere
-            across = (pushed * (lead - elsewhere)) @ moved.T + stakes * (pushed @ (closeness * moved).T)
-            shifted = (slope * within).T
-            inner = (pushed * (lead - closeness * nearby)) @ shifted + closeness * stakes * (pushed @ shifted)
-            across += together * (closeness - 1) * inner
+            gap, level = _products(slope * within, pushed * (lead - closeness * nearby), pushed)
 
             def through(member: Array) -> Matrix:
                 return member * ((pushed * ((stakes * member) @ within)) @ ((closeness - 1) * moved).T)
 
-            across -= self._sum_over_nests(through)
-        direct = ((bend + closeness * slope**2) * bought * self.weights * lead).sum(axis=1)
-        return self.shares, self.share_jacobian(slope), _diagonal(direct) - across
+            nested = together * (closeness - 1) * (gap + closeness * stakes * level) - self._sum_over_nests(through)
+        rivalry, shifting, overlap = _products(pushed, bought, moved * (lead - elsewhere), moved)
+        direct = ((bend + closeness * slope**2) * bought * lead) @ self.weights
+        curvature = _diagonal(direct) - shifting - stakes * closeness.T * overlap - nested
+        return self.shares, self._jacobian(pushed, rivalry), curvature
 
     def profits_after(
         self, movers: Bool[Array, "set item"], stakes: Float[Array, "set item"], step: Items, margins: Items
@@ -90,9 +83,10 @@ class Consumers(NamedTuple):
         closeness = 1.0 if self.nest is None else self._nesting()[0]
         after = jnp.where(bought > 0, bought * jnp.exp(jnp.minimum(closeness * change, 300.0)), 0.0)
 
-        def totals(member: Array | float) -> tuple[Array, Array]:
+        def totals(member: Array | float) -> list[Array]:
             staying, moving = (1 - moves) * member, moves * member
-            return staying @ bought + moving @ after, (staying * stakes) @ bought + (moving * margins) @ after
+            counted = jnp.block([[staying, moving], [staying * stakes, moving * margins]])
+            return jnp.split(counted @ jnp.concatenate([bought, after]), 2)
 
         def in_nest(member: Array) -> tuple[Array, Array]:
             appeal, earned = totals(member)
@@ -102,6 +96,13 @@ class Consumers(NamedTuple):
 
         appeal, earned = totals(1.0) if self.nest is None else self._sum_over_nests(in_nest)
         return (earned / (outside + appeal) * self.weights).sum(axis=1)
+
+    def _jacobian(self, pushed: ByConsumer, rivalry: Matrix) -> Matrix:
+        own = pushed @ jnp.ones_like(self.weights)
+        if self.nest is None:
+            return _diagonal(own) - rivalry
+        closeness, together, within = self._nesting()
+        return closeness * _diagonal(own) - rivalry - together * (closeness - 1) * (within @ pushed.T)
 
     def _nesting(self) -> tuple[Float[Array, "item 1"], Matrix, ByConsumer]:
         """Each item's `1 / lambda`, which items share a nest, and the probabilities within nests."""
@@ -117,6 +118,11 @@ class Consumers(NamedTuple):
         return jax.lax.scan(
             lambda total, member: (jax.tree.map(jnp.add, total, function(member)), None), zero, members
         )[0]
+
+
+def _products(right: ByConsumer, *lefts: ByConsumer) -> list[Matrix]:
+    """Each `left @ right.T`, in one call."""
+    return jnp.split(jnp.concatenate(lefts) @ right.T, len(lefts))
 
 
 def _diagonal(values: Items) -> Matrix:

@@ -18,14 +18,14 @@ class Choices(NamedTuple):
     inclusive_value: Float[Array, "..."]
 
 
-def logit(utility: Float[Array, "item ..."], available: Bool[Array, "item ..."]) -> Choices:
-    """`P_j = exp(u_j) / sum_k exp(u_k)` over the available items."""
+def logit(utility: Float[Array, "item ..."], available: Bool[Array, "item ..."], *, outside: bool = False) -> Choices:
+    """`P_j = exp(u_j) / sum_k exp(u_k)` over the available items and, with `outside`, one more of utility zero."""
     utility = jnp.where(available, utility, -jnp.inf)
-    top = jax.lax.stop_gradient(utility.max(axis=0))
+    top = jax.lax.stop_gradient(utility.max(axis=0, initial=0.0 if outside else None))
     empty = top == -jnp.inf
     shifted = utility - jnp.where(empty, 0.0, top)
     weights = jnp.exp(shifted)
-    total = jnp.where(empty, 1.0, weights.sum(axis=0))
+    total = weights.sum(axis=0) + jnp.exp(-top) if outside else jnp.where(empty, 1.0, weights.sum(axis=0))
     return Choices(weights * (1 / total), shifted - jnp.log(total), top + jnp.log(total))
 
 
@@ -34,6 +34,8 @@ def nested_logit(
     available: Bool[Array, "item ..."],
     nest: Int[Array, "item ..."],
     dissimilarity: Float[Array, " nest"],
+    *,
+    outside: bool = False,
 ) -> Choices:
     """A logit over nests of a logit within each, whose utilities are divided by the nest's `dissimilarity`.
 
@@ -52,7 +54,7 @@ def nested_logit(
     weights = jnp.exp(jnp.where(available, scaled - of_own_nest(top), -jnp.inf))
     total = jnp.where(offered, jnp.where(member, weights, 0.0).sum(axis=1), 1.0)
     within = top + jnp.log(total)
-    nests = logit(scale * within, offered)
+    nests = logit(scale * within, offered, outside=outside)
     log_probabilities = scaled + of_own_nest(jnp.where(offered, nests.log_probabilities, 0.0) - within)
     probabilities = weights * of_own_nest(nests.probabilities / total)
     return Choices(probabilities, jnp.where(available, log_probabilities, -jnp.inf), nests.inclusive_value)

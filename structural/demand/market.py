@@ -13,6 +13,8 @@ from structural.tables.frames import position
 
 # Features whose names start with this record what was observed. They are a demand's own, and no scenario changes them.
 OBSERVED = "#"
+# `WAS + name` is the observed value of a feature. Where it exists, a feature that has not changed may be left out.
+WAS = OBSERVED + "="
 
 
 @jax.tree_util.register_pytree_node_class

@@ -13,7 +13,7 @@ from structural.demand.market import Market
 from structural.numerics.batches import map_draws
 from structural.numerics.compilation import compiled
 from structural.numerics.memory import require_memory
-from structural.numerics.precision import to_device
+from structural.numerics.precision import in_float64, to_device
 from structural.numerics.threads import map_threads
 
 # In products of items x items x consumers: the padding that costs as much as compiling one more shape, and the most
@@ -156,6 +156,7 @@ class Markets:
 
         return self._gather(solved(*numbered) for numbered in enumerate(self.blocks))
 
+    @in_float64
     def prepared(
         self, function: Callable[[Any, Any, Any], tuple[Any, Any, Any]], static: Hashable, like: Any
     ) -> Callable[[Any], tuple[Any, Any, Any]]:

@@ -23,6 +23,7 @@ class Demand(Protocol):
     - `consumers(parameters, market)`: for a mixture of logits or nested logits, its `Consumers`. Every derivative
       that an equilibrium needs then has a closed form, which is many times faster.
     - `calibrate(parameters, market)`: the parameters completed for one market, as by inverting its observed shares.
+    - `moved_costs(parameters, market, costs)`: the baseline's marginal costs at `market`'s features.
     - `price_lovers(parameters, market)`: the fraction of consumers who like higher prices.
     - `types_per_block(items)`: how many types to evaluate at once, if no parameter belongs to a type.
     - `with_outside(parameters, market, share)`: parameters under which that share of `market` buys nothing. A

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from structural.demand.market import Market
 from structural.demand.protocol import Demand
+from structural.numerics.solves import solve
 
 Items = Float[Array, " item"]
 Matrix = Float[Array, "item item"]
@@ -101,7 +102,7 @@ def bertrand_markups(
     is one for items of the same owner. No solution exists if one firm owns every item and there is no outside good.
     """
     conditions = jnp.where(unknown[:, None], interest * jacobian.T, jnp.eye(level.size))
-    return jnp.linalg.solve(conditions, jnp.where(unknown, -level, known))
+    return solve(conditions, jnp.where(unknown, -level, known))
 
 
 def _shares_after(demand: Demand, parameters: Any, market: Market) -> Callable[[Items], Items]:

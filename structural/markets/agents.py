@@ -104,6 +104,13 @@ def _by_market(columns: np.ndarray, frame: pd.DataFrame, data: MarketData) -> np
     """`columns[column, row]` as `[column, market, agent]`, in an order that their rows' order does not decide."""
     count = len(data.markets)
     if (found := match(data.market, frame.columns)) is None:
+        wanted = set(data.markets.astype(str))
+        for name, column in frame.items():
+            if "market" in spelling(name) or (count > 2 and wanted <= set(map(str, column.unique()))):
+                raise DataError(
+                    f"The agents have no column {data.market!r}, but their column {name!r} seems to name the markets. "
+                    f"Rename it to {data.market!r}, or drop it if every agent serves every market."
+                )
         if "weights" in frame and columns[0].sum() > 1 + _ROUNDING:
             raise DataError(
                 f"The agents have no column {data.market!r}, so they would serve every market, but their weights sum "

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from structural.demand.market import Market
+from structural.demand.market import WAS, Market
 from structural.demand.markets import Markets
 from structural.errors import DataError, listing, show
 from structural.markets import demand, micro
@@ -75,9 +75,12 @@ def build_markets(
     names += [f"{demand.DEMOGRAPHIC}{index}" for index in range(len(specification.demographics))]
     names += [f"{micro.OF}{index}" for index in range(len(moments))]
 
-    terms = [*specification.tastes, *(specification.price_terms if estimating else specification.linear)]
+    terms = [
+        *specification.tastes,
+        *(specification.price_terms if estimating else (*specification.linear, *(specification.costs or ()))),
+    ]
     columns = used_features(terms, specification.encoding, data.frame, data.locate)
-    features = {demand.WAS + name: values for name, values in columns.items()}
+    features = {WAS + name: values for name, values in columns.items()}
     features |= {name: values for name, values in columns.items() if name != specification.price}
     features |= _share_features(model, specification, data, agents) | _micro_features(moments, data)
 
@@ -179,6 +182,8 @@ def _check(specification: Specification, data: MarketData) -> None:
             f"The formula uses {unnamed[0]!r}, which would be taken for an exogenous feature. Name it with price= in "
             "MarketData."
         )
+    if data.price is not None:
+        _refuse_hidden_prices(specification, data, data.price)
     if specification.costs is None:
         return
     if data.firm is None or not specification.price_terms:
@@ -188,3 +193,23 @@ def _check(specification: Specification, data: MarketData) -> None:
         )
     if priced := [term.name for term in specification.costs if specification.involves_price(term)]:
         raise DataError(f"costs= explains marginal cost, so it cannot hold {listing(priced)}. Use cost shifters.")
+
+
+def _refuse_hidden_prices(specification: Specification, data: MarketData, price: str) -> None:
+    """A column computed from the price would be taken as exogenous, and would stay put when the price moves."""
+    numeric = data.frame.select_dtypes("number").iloc[:: max(1, len(data.frame) // 500)].astype(float)
+    if price not in numeric or numeric[price].nunique() < 20:
+        return
+    used = {column for term in (*specification.linear, *specification.tastes) for column in columns_of(term.expression)}
+    for name in sorted(used & {*numeric} - {price}):
+        values, others = numeric[name], numeric.drop(columns=[name, price]).to_numpy()
+        if values.nunique() < 20:
+            continue
+        with np.errstate(all="ignore"):
+            ratio = (values / numeric[price]).to_numpy()[:, None]
+            product = any(np.isclose(ratio, part, rtol=1e-5, atol=0).all(axis=0).any() for part in (others, 1 / others))
+        if product or abs(values.rank().corr(numeric[price].rank())) > 0.99999:
+            raise DataError(
+                f"Column {name!r} was computed from the price, {price!r}, so it is not exogenous and must move with "
+                f"it. Write it in the formula instead, as in log({price}), I({price} / 100) or {price}:size."
+            )

@@ -1,54 +1,63 @@
-"""Shares simulated from a fit, and what its estimate says about the sign of price."""
+"""Checks of a fit: patterns in its unobserved qualities, and the sign of its price coefficient."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Iterator
 
-import jax
 import numpy as np
 
-from structural.demand.market import OBSERVED, Market
-from structural.demand.markets import Markets
 from structural.demand.protocol import LOVERS_FOR_PRICES
-from structural.markets.demand import SHARE, ShareDemand, as_observed
+from structural.markets.demand import ShareDemand
 from structural.markets.equations import least_squares
 from structural.markets.moments import Moments
+from structural.markets.terms import term_matrix
+from structural.markets.uncertainty import lift
 from structural.results.checks import PredictiveCheck
 from structural.results.result import Finding
 from structural.tables.expressions import evaluate
 
-_NOISE, _ROW = OBSERVED + "noise", OBSERVED + "row"
+_MOST_SQUARES = 10
 
 
-def simulated_shares(moments: Moments, point: np.ndarray, vectors: np.ndarray, seed: int, progress: bool) -> np.ndarray:
-    """`[draw, row]`. Moments give unobserved quality no distribution, so it is resampled as in a wild bootstrap: the
-    part that is unrelated to the endogenous terms' first-stage errors gets a random sign."""
-    equation, layout, markets = moments.equations[0], moments.specification, moments.markets
-    controls = equation.absorb(np.column_stack([markets.rows.prices[0], equation.terms[:, equation.endogenous]]))
-    controls -= equation.basis @ (equation.basis.T @ controls)
-    errors = moments.errors(point)[0]
-    features = {_NOISE: errors - controls @ least_squares(controls, errors), _ROW: np.arange(errors.size)}
-    rows = markets.rows.replace(features=markets.rows.features | {name: v[None] for name, v in features.items()})
-    markets, keys = (
-        dataclasses.replace(markets, rows=rows),
-        np.random.default_rng(seed).integers(2**31, size=len(vectors)),
-    )
-    return markets.map(_resampled, ShareDemand(layout), (vectors, keys), markets.stack, progress=progress)[0]
+def resampled_qualities(moments: Moments, point: np.ndarray, draws: int, seed: int) -> Iterator[np.ndarray]:
+    """The unobserved qualities, and then `draws` wild-bootstrap copies: each row's or cluster's gets a random sign.
+
+    All are residuals of a linearised 2SLS fit, so that the copies lose to estimation what the original did.
+    """
+    equation, errors, rng = moments.equations[0], moments.errors(point)[0], np.random.default_rng(seed)
+    slopes = moments.error_slopes(lift(moments, point))[0]
+    response = least_squares(equation.basis.T @ slopes, np.eye(equation.basis.shape[1]))
+    groups = np.arange(errors.size) if moments.clusters is None else moments.clusters
+    for draw in range(draws + 1):
+        copy = equation.absorb(errors * rng.choice([-1.0, 1.0], moments.groups)[groups]) if draw else errors
+        yield copy - slopes @ (response @ (equation.basis.T @ copy))
 
 
-def share_check(markets: Markets, simulated: np.ndarray) -> PredictiveCheck:
-    def statistics(shares: np.ndarray) -> dict[str, float]:
-        inside, logs = np.bincount(markets.market_of_row, shares), np.log(shares)
-        return {
-            "mean inside share": inside.mean(),
-            "sd of inside share": inside.std(),
-            "mean concentration of items": np.mean(np.bincount(markets.market_of_row, shares**2) / inside**2),
-            "sd of log share": logs.std(),
-            "skew of log share": np.mean((logs - logs.mean()) ** 3) / logs.std() ** 3,
-        }
+def quality_check(moments: Moments, point: np.ndarray, draws: int, seed: int) -> PredictiveCheck:
+    """Correlations that the moments do not force to zero, but that are zero if the model and its errors are right."""
+    data, layout, equation = moments.data, moments.specification, moments.equations[0]
+    values = term_matrix(layout.linear, layout.encoding, data.frame, data.locate)
+    curved = [index for index in np.flatnonzero(~equation.endogenous) if np.unique(values[:, index]).size > 2]
+    columns = {
+        f"{layout.linear[i].name} squared": (values[:, i] - values[:, i].mean()) ** 2 for i in curved[:_MOST_SQUARES]
+    }
+    columns["the number of items"] = np.bincount(data.market_of_row)[data.market_of_row] * 1.0
+    # What the instruments and the fixed effects already span has nothing left to show.
+    rests = {name: equation.absorb(column - column.mean()) for name, column in columns.items()}
+    rests = {name: rest - equation.basis @ (equation.basis.T @ rest) for name, rest in rests.items()}
+    rests = {
+        n: r / np.linalg.norm(r) for n, r in rests.items() if np.linalg.norm(r) > 1e-6 * np.linalg.norm(columns[n])
+    }
+    groupings = {"its market's other items": data.market_of_row, "its item's other markets": data.item_of_row}
+    groupings = {name: groups for name, groups in groupings.items() if 1 < groups.max() + 1 < groups.size}
+    groupings = {n: g for n, g in groupings.items() if np.abs(equation.absorb(np.cos(g + 1.0))).max() > 1e-6}
 
-    observed = statistics(markets.rows.features[SHARE][0])
-    values = np.array([list(statistics(shares).values()) for shares in simulated if np.isfinite(shares).all()])
-    return PredictiveCheck("posterior", tuple(observed), np.array(list(observed.values())), values)
+    def statistics(errors: np.ndarray) -> list[float]:
+        unit = errors / np.linalg.norm(errors)
+        shared = [((np.bincount(g, unit) ** 2).sum() - 1) / (np.bincount(g)[g].mean() - 1) for g in groupings.values()]
+        return [*shared, *(rest @ unit for rest in rests.values())]
+
+    found = np.array([statistics(errors) for errors in resampled_qualities(moments, point, draws, seed)])
+    names = tuple(f"correlation of quality with {name}" for name in (*groupings, *rests))
+    return PredictiveCheck("posterior", names, found[0], found[1:])
 
 
 def price_findings(moments: Moments, point: np.ndarray) -> list[Finding]:
@@ -60,7 +69,7 @@ def price_findings(moments: Moments, point: np.ndarray) -> list[Finding]:
     features = {name: values[0, first, None] for name, values in markets.rows.features.items()}
     prices = markets.rows.prices[0, first, None]
     step = 1e-6 * (np.abs(prices) + 1e-6 * np.abs(prices).max())
-    tastes = ShareDemand(layout).tastes(point, markets.consumer_features, np)
+    tastes = ShareDemand(layout).tastes(point, markets.consumer_features, np) if layout.tastes else ()
     change = np.zeros(markets.weights.shape)
     for term, coefficient in zip(
         (*layout.linear, *layout.tastes), (*point[layout.places["linear"]], *tastes), strict=True
@@ -80,16 +89,3 @@ def price_findings(moments: Moments, point: np.ndarray) -> list[Finding]:
     remedy = "Make the price coefficient '-lognormal'." if random else "Check the instruments."
     failing = f"{(lovers > LOVERS_FOR_PRICES).sum():,} of {lovers.size:,} markets"
     return [Finding(f"{message}, so {failing} have no optimal prices and no surplus. {remedy}", problem=True)]
-
-
-def _resampled(demand: ShareDemand, draw: tuple[Any, Any], market: Market) -> tuple[Any, Any, Any]:
-    market = as_observed(market, demand.specification.price)
-    found, noise = demand.calibrate(draw[0], market), market.features[_NOISE][0]
-    flipped = jax.random.bernoulli(
-        jax.random.fold_in(jax.random.key(draw[1]), market.features[_ROW][0, 0]), shape=noise.shape
-    )
-    return (
-        demand.consumers(found._replace(mean_utility=found.mean_utility - 2 * flipped * noise), market).shares,
-        (),
-        (),
-    )

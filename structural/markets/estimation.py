@@ -19,11 +19,12 @@ from structural.inference.svi import fit_svi
 from structural.markets import posterior
 from structural.markets.binding import build_markets, specify
 from structural.markets.data import MarketData
+from structural.markets.equations import least_squares
 from structural.markets.gmm import minimise, next_weights
 from structural.markets.moments import Moments
 from structural.markets.outcomes import Inverter
 from structural.markets.starts import starting_points, typical_sizes
-from structural.markets.uncertainty import Linearisation
+from structural.markets.uncertainty import Linearisation, with_estimated_weights
 from structural.numerics.batches import map_draws
 from structural.numerics.compilation import compiled
 from structural.numerics.precision import to_device
@@ -46,10 +47,13 @@ class GMMSettings(Settings):
         steps: 1 weights the moments as 2SLS does, 2 by their covariance at that estimate, and more iterate. 0 keeps
             the tastes at `start`.
         starts: How many points to search from. Left out, it is 1 with `start=`, and otherwise 4.
+        small_sample: Whether errors and the overidentification test allow for the weights having been estimated. Left
+            out, they do with clusters, or with fewer than 50 rows for each moment that is spare.
     """
 
     steps: int = 2
     starts: int | None = None
+    small_sample: bool | None = None
     methods: ClassVar[tuple[str, ...]] = ("gmm", "mcmc", "svi")
 
     def __post_init__(self) -> None:
@@ -59,6 +63,11 @@ class GMMSettings(Settings):
         require_count("steps", self.steps, 0 if self.method == "gmm" else 1)
         if self.starts is not None:
             require_count("starts", self.starts, 1)
+
+    def is_small_sample(self, moments: Moments) -> bool:
+        if self.small_sample is not None:
+            return self.small_sample
+        return moments.clusters is not None or moments.groups < 50 * (moments.count - moments.specification.size)
 
 
 def by_moments(
@@ -78,6 +87,8 @@ def by_moments(
         optimum = minimise(moments, points, settings.steps, settings.max_steps or 200, settings.progress)
         local, searches = Linearisation.of(moments, optimum), searches or list(optimum.findings[:-1])
         findings = [*searches, *optimum.findings[-1:]]
+        if settings.is_small_sample(moments):
+            local = with_estimated_weights(moments, local, settings.steps)
         if finer is None:
             return moments, local, findings
         shifts = np.abs(local.sensitivity @ (moments.at(optimum.vector, finer)[0] - local.values)) / local.errors
@@ -87,7 +98,12 @@ def by_moments(
 
 
 def model_data(moments: Moments, local: Linearisation, priors: Mapping[str, Any]) -> posterior.ModelData:
-    return posterior.prepare(moments, next_weights(moments, local.optimum.vector), priors)
+    """The efficient weights, lowered by one factor if errors that allow for their being estimated are wider."""
+    weights = next_weights(moments, local.optimum.vector)
+    if local.corrected is not None:
+        implied = np.linalg.norm(least_squares(weights @ local.jacobian, np.eye(len(weights))), axis=1)
+        weights = weights / max(1.0, np.sqrt(np.mean((local.errors / implied) ** 2)))
+    return posterior.prepare(moments, weights, priors)
 
 
 def by_posterior(

@@ -9,25 +9,27 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from structural.demand.market import Market
+from structural.demand.market import WAS, Market
 from structural.demand.markets import Markets
 from structural.errors import DataError, listing, require_count, show
 from structural.inference.fits import Fit, subsample
 from structural.markets.agents import has_nodes
 from structural.markets.binding import build_markets
-from structural.markets.checks import share_check, simulated_shares
+from structural.markets.checks import quality_check, resampled_qualities
 from structural.markets.data import MarketData, as_list
 from structural.markets.demand import FIRM, ShareDemand
 from structural.markets.effects import Effects
 from structural.markets.moments import Moments
 from structural.markets.specification import Specification
 from structural.markets.terms import used_features
+from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64
 from structural.results.checks import PredictiveCheck
 from structural.results.inference_data import coordinate, on_request
 from structural.results.table import Table
 from structural.storable import storable
-from structural.tables.frames import as_frame, position
+from structural.tables.expressions import columns_of
+from structural.tables.frames import as_frame, match, position
 
 
 @storable
@@ -113,6 +115,13 @@ class BLPFit(Fit):
                 "unknown. Add an item with cf.Introduce, or pass markets with shares of their own to cf.evaluate as "
                 "at=."
             )
+        for name in (*as_list(self.model.absorb), *as_list(self.model.nests)):
+            if match(name, table.columns) is not None:
+                (old, was), (codes, now) = self.data.labels(name), new.labels(name)
+                if (moved := was.astype(str)[old[places]] != now.astype(str)[codes]).any():
+                    raise DataError(
+                        f"A row keeps its fitted {name!r}, but the table changes it in {new.locate(moved)}."
+                    )
         rows, layout = self._markets.rows, self.specification
 
         def placed(old: np.ndarray, values: Any) -> np.ndarray:
@@ -125,13 +134,14 @@ class BLPFit(Fit):
         features = {name: placed(values, given[name]) for name, values in rows.features.items() if name in given}
         prices = rows.prices if new.price is None else placed(rows.prices, new.numbers(new.price))
         rows = rows.replace(prices=prices, available=placed(~rows.available, True), features=rows.features | features)
+        self.demand_for(rows)
         return self._effects(None, draws).shares(new, rows, places)
 
     @in_float64
     def posterior_predictive(self, draws: int = 400, seed: int = 0) -> PredictiveCheck:
-        """Compare the level and spread of the shares with those under unobserved qualities of random signs."""
+        """Look for patterns in the unobserved qualities, beside those in copies of them with random signs."""
         require_count("draws", draws, 2)
-        return share_check(self._markets, self._simulated(self.parameter_draws(draws, seed), seed))
+        return quality_check(self.moments(), self.point, draws, seed)
 
     def parameter_draws(self, draws: int, seed: int = 0) -> np.ndarray:
         return subsample(self.point, self.vectors, draws, seed)
@@ -167,6 +177,13 @@ class BLPFit(Fit):
     def demand_for(self, market: Market, evaluations: int = 1) -> ShareDemand:
         if absent := self._markets.rows.features.keys() - {FIRM, *market.features}:
             raise DataError(f"The market lacks the features {listing(sorted(absent))}. Start from fit.market(label).")
+        for name in sorted({column for term in self.specification.absorbed for column in columns_of(term.expression)}):
+            if isinstance(now := market.features.get(name), np.ndarray) and (now != market.features[WAS + name]).any():
+                raise DataError(
+                    f"The mean taste for {self.specification.encoding.source(name)!r} is hidden in the fixed effects, "
+                    "so the effect of changing it is unknown. Fit a model that has it in the formula, with coarser "
+                    "absorb=."
+                )
         return ShareDemand(self.specification)
 
     @in_float64
@@ -186,20 +203,19 @@ class BLPFit(Fit):
         point, demand = self.parameter_draws(0), ShareDemand(self.specification)
         return Effects(demand, self.markets(at), point, lambda: self.parameter_draws(draws), self.settings.progress)
 
-    @in_float64
-    def _simulated(self, vectors: np.ndarray, seed: int) -> np.ndarray:
-        return simulated_shares(self.moments(), self.point, vectors, seed, self.settings.progress)
-
     def _data_groups(self) -> dict[str, xr.Dataset]:
         observed, back = self.data.by_row({"share": self.data.shares}), np.argsort(self.data.order)
-        labels, flat = {"row": coordinate(observed.index)}, self.vectors.reshape(-1, self.point.size)
-        shape = (*self.vectors.shape[:2], back.size)
-        simulated = on_request(
-            ("chain", "draw", "row"), shape, float, lambda: self._simulated(flat, self.settings.seed)[:, back]
-        )
+        labels, shape = {"row": coordinate(observed.index)}, (*self.vectors.shape[:2], back.size)
+
+        def qualities(draws: int) -> np.ndarray:
+            require_memory(3.0 * draws * back.size, "Copies of the unobserved qualities", "Fit with fewer draws.")
+            return np.array(list(resampled_qualities(self.moments(), self.point, draws, self.settings.seed)))[:, back]
+
+        copies = on_request(("chain", "draw", "row"), shape, float, lambda: qualities(shape[0] * shape[1])[1:])
+        own = on_request(("row",), back.shape, float, lambda: qualities(0))
         return {
-            "posterior_predictive": xr.Dataset({"share": simulated}, labels),
-            "observed_data": xr.Dataset({"share": ("row", observed["share"].to_numpy())}, labels),
+            "posterior_predictive": xr.Dataset({"quality": copies}, labels),
+            "observed_data": xr.Dataset({"share": ("row", observed["share"].to_numpy()), "quality": own}, labels),
         }
 
 

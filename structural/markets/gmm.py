@@ -23,12 +23,16 @@ _FURTHEST = 1e3
 
 @dataclass(frozen=True)
 class Optimum:
-    """`weights` is the root of the last step's weighting matrix, so the objective is `|weights @ moments|^2`."""
+    """`weights` is the root of the last step's weighting matrix, so the objective is `|weights @ moments|^2`.
+
+    `previous` is the estimate that those weights were built from, if they were.
+    """
 
     vector: np.ndarray
     weights: np.ndarray
     objective: float
-    findings: tuple[Finding, ...] = ()
+    findings: tuple[Finding, ...]
+    previous: np.ndarray | None
 
 
 class Objective:
@@ -111,7 +115,7 @@ class Objective:
 def minimise(moments: Moments, starts: list[np.ndarray], steps: int, max_steps: int, progress: bool) -> Optimum:
     """Each step after the first weights the moments by their covariance at the estimate before. With no steps, the
     searched parameters stay at their start."""
-    searched, weights = moments.specification.searched, moments.first_weights
+    searched, weights, previous = moments.specification.searched, moments.first_weights, None
     points, findings = [start[searched] for start in starts], []  # type: ignore[var-annotated]
     with progress_bar("GMM", None, progress) as bar:
         for step in range(max(steps, 1)):
@@ -130,10 +134,10 @@ def minimise(moments: Moments, starts: list[np.ndarray], steps: int, max_steps: 
             vector, found = objective.profile(points[0])
             _require_finite(found.sum(), moments, points[0])
             if step + 1 < steps and moments.count > vector.size:
-                weights = next_weights(moments, vector)
+                weights, previous = next_weights(moments, vector), vector
     if not steps:
         findings = [Finding("With steps=0 nothing was estimated but the linear coefficients, given start=.")]
-    return Optimum(vector, weights, float(found[:, 0] @ found[:, 0]), tuple(findings))
+    return Optimum(vector, weights, float(found[:, 0] @ found[:, 0]), tuple(findings), previous)
 
 
 def next_weights(moments: Moments, vector: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import chdtrc
+from scipy.special import chdtrc, fdtrc
 
 from structural.errors import listing
 from structural.markets.equations import least_squares
@@ -10,6 +10,7 @@ from structural.markets.moments import Moments
 from structural.markets.outcomes import LOWEST_COST
 from structural.markets.uncertainty import Linearisation
 from structural.results.result import Finding
+from structural.tables.frames import match
 
 # Below the first F, 2SLS is noticeably biased. Below the second, instruments explain little more than noise would.
 _WEAK, _IRRELEVANT = 10.0, 2.0
@@ -48,7 +49,9 @@ def instrument_strength(moments: Moments, local: Linearisation) -> pd.DataFrame:
     return pd.DataFrame(np.reshape(rows, (-1, 2)), names, ["f_statistic", "conditional_f"])
 
 
-def overidentification(moments: Moments, local: Linearisation, steps: int) -> tuple[float, int, float]:
+def overidentification(
+    moments: Moments, local: Linearisation, steps: int, small_sample: bool
+) -> tuple[float, int, float]:
     """Hansen's J, its degrees of freedom and its p-value. After one step, it is that of a linearised second."""
     degrees, statistic = moments.count - moments.specification.size, local.optimum.objective
     if steps < 2 and degrees:
@@ -56,7 +59,16 @@ def overidentification(moments: Moments, local: Linearisation, steps: int) -> tu
             return np.nan, degrees, np.nan
         values, jacobian = weights @ local.values, weights @ local.jacobian
         statistic = float(((values - jacobian @ least_squares(jacobian, values)) ** 2).sum())
-    return (statistic, degrees, float(chdtrc(degrees, statistic))) if degrees else (0.0, 0, np.nan)
+    if not degrees:
+        return 0.0, 0, np.nan
+    # With a covariance from few units, J is distributed as Hotelling's statistic.
+    left = moments.groups - degrees
+    p_value = (
+        fdtrc(degrees, left, statistic * left / (moments.groups * degrees))
+        if small_sample
+        else chdtrc(degrees, statistic)
+    )
+    return statistic, degrees, float(p_value)
 
 
 def strength_findings(moments: Moments, strength: pd.DataFrame) -> list[Finding]:
@@ -102,12 +114,27 @@ def agreement_findings(test: tuple[float, int, float]) -> list[Finding]:
     return [Finding(message, problem=True)]
 
 
-def model_findings(moments: Moments, vector: np.ndarray) -> list[Finding]:
-    layout, data = moments.specification, moments.data
-    units = "rows" if data.cluster is None else f"clusters of {data.cluster!r}"
-    findings = [Finding(f"Uncertainty is robust to any variance of the errors, over {moments.groups:,} {units}.")]
+def error_findings(moments: Moments, local: Linearisation) -> list[Finding]:
+    data = moments.data
+    units = f"{moments.groups:,} " + ("rows" if data.cluster is None else f"clusters of {data.cluster!r}")
+    weights = ", and allows for the estimated weights" * (local.corrected is not None)
+    findings = [Finding(f"Uncertainty is robust to any variance of the errors, over {units}{weights}.")]
     if moments.groups < _FEW_CLUSTERS:
-        findings.append(Finding(f"With only {moments.groups} {units}, intervals tend to be too narrow.", problem=True))
+        findings.append(Finding(f"With only {units}, intervals tend to be too narrow.", problem=True))
+    return findings
+
+
+def model_findings(moments: Moments, vector: np.ndarray) -> list[Finding]:
+    layout, data, findings = moments.specification, moments.data, []
+    if data.price is not None and not layout.price_terms and not moments.equations[0].endogenous.any():
+        message = (
+            f"No term is built from the price, {data.price!r}, so nothing is instrumented and prices cannot change."
+        )
+        findings.append(Finding(message, problem=True))
+    if (negative := moments.markets.rows.prices[0] < 0).any():
+        findings.append(Finding(f"Prices are negative in {data.locate(negative)}. Check them.", problem=True))
+    if data.agents is not None and (layout.tastes or moments.surveyed.size) and match(data.market, data.agents) is None:
+        findings.append(Finding(f"The agents have no column {data.market!r}, so all of them serve every market."))
     lambdas = layout.places["lambdas"]
     if (beyond := lambdas[vector[lambdas] >= 0]).size:
         names = listing([layout.names[place] for place in beyond])
@@ -130,11 +157,10 @@ def model_findings(moments: Moments, vector: np.ndarray) -> list[Finding]:
                 "logs were continued as a line, and may sway the estimates. Compare log_costs=False."
             )
             findings.append(Finding(message, problem=True))
-    if not moments.model.absorb:
-        known = {term.expression for term in layout.linear}
-        signs = (*layout.signs, *[0] * len(layout.tastes))
-        if zero := [
-            t.name for t, sign in zip(layout.tastes, signs, strict=False) if not sign and t.expression not in known
-        ]:
-            findings.append(Finding(f"{listing(zero)} is not in the formula, so its coefficient has no constant part."))
+    known = {term.expression for term in (*layout.linear, *layout.absorbed)}
+    signs = (*layout.signs, *[0] * len(layout.tastes))
+    if zero := [
+        t.name for t, sign in zip(layout.tastes, signs, strict=False) if not sign and t.expression not in known
+    ]:
+        findings.append(Finding(f"{listing(zero)} is not in the formula, so its coefficient has no constant part."))
     return findings

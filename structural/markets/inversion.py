@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from structural.demand.consumers import ByConsumer, Consumers, Items
@@ -58,7 +59,6 @@ def utility_shifts(
 
 def with_derivatives(mean_utility: Items, consumers: Consumers, shares: Items, sold: Bool[Array, " item"]) -> Items:
     """A solution made exact and differentiable, given the `consumers` at it as functions of the parameters."""
-    scale = jnp.where(sold, 1 / shares, 0.0)
     frozen = consumers._replace(probabilities=jax.lax.stop_gradient(consumers.probabilities))
-    slopes = jnp.where(sold[:, None], scale[:, None] * frozen.share_jacobian(1.0), jnp.eye(sold.size))
-    return refined(mean_utility, scale * (consumers.shares - shares), slopes)
+    slopes = jnp.where(sold[:, None], frozen.share_jacobian(1.0), np.eye(sold.size, dtype=shares.dtype))
+    return refined(mean_utility, jnp.where(sold, consumers.shares - shares, 0.0), slopes)

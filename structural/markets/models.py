@@ -114,7 +114,7 @@ class BLP:
         moments, local, findings = by_moments(model, data, settings, start)
         layout, point, statistics = moments.specification, local.optimum.vector, {}  # type: ignore[var-annotated]
         strength = identification.instrument_strength(moments, local)
-        test = identification.overidentification(moments, local, settings.steps)
+        test = identification.overidentification(moments, local, settings.steps, settings.is_small_sample(moments))
         if method == "gmm":
             estimates, vectors, notes = asymptotic_estimates(layout, local, settings)
             notes += [Finding("GMM does not use the priors; 'mcmc' and 'svi' do.", problem=True)] * bool(model.priors)
@@ -124,6 +124,7 @@ class BLP:
         findings += (
             notes + identification.strength_findings(moments, strength) + identification.agreement_findings(test)
         )
+        findings += identification.error_findings(moments, local)
         findings += identification.model_findings(moments, point) + price_findings(moments, point)
         objective = local.optimum.objective * (moments.logit[2] ** 2 if settings.steps < 2 else 1.0)
         kept = model._used(moments.data, layout.encoding.columns)

@@ -54,7 +54,12 @@ class Moments:
         self.linear = np.vstack([*blocks, np.zeros((self.surveyed.size, layout.size))])
         self._require_enough(layout)
         self.markets, self.agents = build_markets(model, layout, data, estimating=True)
-        self.specification = dataclasses.replace(layout, symmetric=self.agents.symmetric)
+        self.taste_values = term_matrix(layout.tastes, layout.encoding, data.frame, data.locate)
+        left = np.linalg.norm(self.equations[0].absorb(self.taste_values), axis=0)
+        hidden = left < 1e-9 * np.linalg.norm(self.taste_values, axis=0)
+        hidden[np.flatnonzero(layout.signs)] = False
+        absorbed = tuple(term for term, gone in zip(layout.tastes, hidden, strict=True) if gone)
+        self.specification = dataclasses.replace(layout, symmetric=self.agents.symmetric, absorbed=absorbed)
         self.outcomes = Outcomes(self.specification, self.surveyed.size)
         self.clusters = None if data.cluster is None else data.labels(data.cluster)[0]
         self._require_variation()
@@ -90,12 +95,25 @@ class Moments:
         outcomes = self.invert(vector[self.specification.searched]).rows[0]
         return [equation.errors(outcome, vector) for equation, outcome in zip(self.equations, outcomes, strict=True)]
 
+    def error_slopes(self, vector: np.ndarray) -> list[np.ndarray]:
+        """For each equation, `[row, parameter]`: the slopes of its errors."""
+        searched, found = self.specification.searched, []
+        for index, equation in enumerate(self.equations):
+            slopes = np.zeros((len(equation.terms), vector.size))
+            slopes[:, equation.places] = -equation.terms
+            slopes[:, searched] += equation.absorb(self.invert(vector[searched]).rows[1:, index].T)
+            found.append(slopes)
+        return found
+
+    def by_group(self, vector: np.ndarray) -> np.ndarray:
+        """`[cluster or row, moment]`: the centred parts of the equations' moments."""
+        errors = zip(self.equations, self.errors(vector), strict=True)
+        parts = np.hstack([equation.basis * error[:, None] for equation, error in errors])
+        return self.cluster_sums(parts - parts.mean(axis=0))
+
     def covariance(self, vector: np.ndarray) -> np.ndarray:
         """Of the moments: centred, robust or clustered, and with no small-sample factor."""
-        parts = np.hstack(
-            [e.basis * error[:, None] for e, error in zip(self.equations, self.errors(vector), strict=True)]
-        )
-        totals = self.cluster_sums(parts - parts.mean(axis=0))
+        totals = self.by_group(vector)
         if not self.surveyed.size:
             return totals.T @ totals
         products = self.markets.prepared(Outcomes.products, self.outcomes, vector[self.specification.searched])
@@ -142,10 +160,6 @@ class Moments:
         """The root of the covariance's inverse, if it has one."""
         few = self.groups <= self.count - self.surveyed.size
         return None if few or dependent_columns(covariance, 1e-13).size else inverse_root(covariance, 1e-13).T
-
-    @cached_property
-    def taste_values(self) -> np.ndarray:
-        return term_matrix(self.specification.tastes, self.specification.encoding, self.data.frame, self.data.locate)
 
     def _require_enough(self, layout: Specification) -> None:
         demand = self.equations[0]

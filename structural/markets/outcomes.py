@@ -64,7 +64,7 @@ class Outcomes:
     def _calibrated(self, searched: Array, market: Market) -> tuple[ShareDemand, Calibrated, Market]:
         layout, demand = self.specification, ShareDemand(self.specification)
         market = as_observed(market, layout.price)
-        vector = jnp.zeros(layout.size).at[layout.searched].set(searched)
+        vector = np.eye(layout.size, dtype=searched.dtype)[:, layout.searched] @ searched
         return demand, demand.calibrate(vector, market, differentiable=True), market
 
 

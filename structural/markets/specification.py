@@ -29,6 +29,7 @@ class Specification:
         shifts: Pairs of a taste and a demographic term.
         nests: The nests' labels. `shared` gives them one parameter.
         symmetric: Whether the nodes are, so that the sign of a spread means nothing.
+        absorbed: The tastes whose mean is hidden in the fixed effects.
     """
 
     price: str | None
@@ -46,6 +47,7 @@ class Specification:
     costs: tuple[Term, ...] | None = None
     log_costs: bool = False
     symmetric: bool = True
+    absorbed: tuple[Term, ...] = ()
 
     def __post_init__(self) -> None:
         counts = Counter(self.names) | Counter(variable.name for variable, _ in self._variables)
@@ -112,6 +114,16 @@ class Specification:
         priced = [self.costs is not None and self.involves_price(term) for term in self.linear]
         others = (self.places[part] for part in ("log_means", "shifts", "spreads", "lambdas"))
         return np.concatenate([np.flatnonzero(priced), *others])
+
+    @cached_property
+    def loadings(self) -> np.ndarray:
+        """The place of each taste's coefficient on each node, each demographic and a constant; `size` for none."""
+        nodes, places = len(self.signs), self.places
+        table = np.full((len(self.tastes), nodes + len(self.demographics) + 1), self.size)
+        table[self.entries], table[np.flatnonzero(self.signs), -1] = places["spreads"], places["log_means"]
+        for place, (taste, term) in zip(places["shifts"], self.shifts, strict=True):
+            table[taste, nodes + term] = place
+        return table
 
     @cached_property
     def upper(self) -> np.ndarray:

@@ -33,6 +33,7 @@ class Linearisation:
     jacobian: np.ndarray
     moment_covariance: np.ndarray
     sensitivity: np.ndarray
+    corrected: np.ndarray | None = None
 
     @classmethod
     def of(cls, moments: Moments, optimum: Optimum) -> "Linearisation":
@@ -56,11 +57,38 @@ class Linearisation:
 
     @property
     def covariance(self) -> np.ndarray:
-        return self.sensitivity @ self.moment_covariance @ self.sensitivity.T
+        plain = self.sensitivity @ self.moment_covariance @ self.sensitivity.T
+        return plain if self.corrected is None else self.corrected
 
     @property
     def errors(self) -> np.ndarray:
         return np.sqrt(np.diag(self.covariance))
+
+
+def with_estimated_weights(moments: Moments, local: Linearisation, steps: int) -> Linearisation:
+    """Errors that allow for two things: the weights depend on the estimate before them (Windmeijer 2005), and they are
+    themselves noisy when moments are many for the clusters (Hwang and Sun 2018). Both make plain errors too small."""
+    if (previous := local.optimum.previous) is None:
+        return local
+    weights, groups = local.optimum.weights, moments.by_group(previous)
+    pull = (weights.T @ (weights @ local.values))[: groups.shape[1]]
+    along = groups @ pull if moments.clusters is None else (groups @ pull)[moments.clusters]
+    pulls = np.split(pull, np.cumsum([equation.basis.shape[1] for equation in moments.equations])[:-1])
+    sides = list(zip(moments.equations, moments.error_slopes(local.lifted), pulls, strict=True))
+    # The slope of `covariance @ pull` in each parameter, through each of the covariance's two factors.
+    first = np.vstack([equation.basis.T @ (slopes * (along - along.mean())[:, None]) for equation, slopes, _ in sides])
+    pulled = np.sum([slopes * (equation.basis @ own)[:, None] for equation, slopes, own in sides], axis=0)
+    feedback = local.sensitivity[:, : pull.size] @ (
+        first + groups.T @ moments.cluster_sums(pulled - pulled.mean(axis=0))
+    )
+    influence = least_squares(moments.first_weights @ local.jacobian, moments.first_weights)
+    for _ in range(steps - 1):
+        influence = local.sensitivity + feedback @ influence
+    # The estimate has a t distribution with this much freedom, and is given that distribution's variance.
+    freedom = moments.groups - 1 - (moments.count - previous.size)
+    noise = (moments.groups + local.optimum.objective) / max(freedom - 2, 1)
+    root = np.linalg.solve(weights.T, influence.T)
+    return dataclasses.replace(local, corrected=noise * root.T @ root)
 
 
 def lift(moments: Moments, vector: np.ndarray) -> np.ndarray:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from structural.numerics.solves import solve_positive
+
 Vector = Float[Array, " unknown"]
 
 # Spectral steps are not monotone. A trial is thrown away only if it is this many times worse than the best so far.
@@ -60,6 +62,7 @@ def fixed_point(
 def refined(solution: Vector, residual: Vector, jacobian: Float[Array, "unknown unknown"]) -> Vector:
     """One Newton step from a near `solution`, which squares its error and gives it the implicit first derivative.
 
-    `residual` is evaluated at `stop_gradient(solution)`, and carries the dependence on the parameters.
+    `residual` is evaluated at `stop_gradient(solution)`, and carries the dependence on the parameters. Its `jacobian`
+    in the unknowns is symmetric and positive definite.
     """
-    return jax.lax.stop_gradient(solution) - jnp.linalg.solve(jax.lax.stop_gradient(jacobian), residual)
+    return jax.lax.stop_gradient(solution) - solve_positive(jax.lax.stop_gradient(jacobian), residual)
