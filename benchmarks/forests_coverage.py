@@ -61,6 +61,17 @@ def continuous(seed: int) -> Trials:
     yield "ate", fit.average_effect(), 0, population("continuous")["effect"].mean()
 
 
+def linear(seed: int) -> Trials:
+    """Quality, the sum of three normal covariates, raises both price and sales, or the chance of treatment."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.standard_normal((ROWS, 10))).add_prefix("x")
+    quality = table["x0"] + table["x1"] + table["x2"]
+    price, treated = quality / 2 + rng.standard_normal(ROWS), quality / 2 > rng.logistic(size=ROWS)
+    for name, w, y in (("ate of a price", price, 3 * quality - price), ("ate", treated, quality - treated)):
+        fit = forests.CausalForest(TREES).fit(table.assign(w=w, y=y + rng.standard_normal(ROWS)), **ROLES)
+        yield name, fit.average_effect(), 0, -1.0
+
+
 def arms(seed: int) -> Trials:
     fit = forests.CausalForest(TREES).fit(simulate_effects("arms", seed=seed), **ROLES)
     yield "ate of b", fit.average_effect(), 0, 0.0
@@ -73,7 +84,7 @@ def instrument(seed: int) -> Trials:
     yield from policy_trial(fit, "instrument", 1.0)
 
 
-CASES = {case.__name__: case for case in (confounded, no_effect, clustered, continuous, arms, instrument)}
+CASES = {case.__name__: case for case in (confounded, no_effect, clustered, continuous, linear, arms, instrument)}
 
 
 def main() -> None:

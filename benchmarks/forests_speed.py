@@ -25,7 +25,7 @@ FORESTS = {
     "small": (2000, 10, 2000, 2000),
     "medium": (20_000, 20, 400, 2000),
     "large": (200_000, 20, 64, 400),
-    "million": (1_000_000, 20, 0, 200),
+    "million": (1_000_000, 20, 0, 20),
 }
 # name: rows, features, depth
 POLICIES = {"depth2": (10_000, 10, 2), "depth3": (300, 5, 3), "depth3-large": (2000, 10, 3)}
@@ -61,7 +61,12 @@ def time_forest(case: str) -> None:
         seconds.append((fitted - began, time.perf_counter() - fitted))
         # Nodes, six float32 means in each leaf, and each core's leaves for a block of rows.
         tree_bytes = 16 * fit.trees.sizes.mean() + 4 * block_size(fit._grove.rows) * os.cpu_count()
-        return {"gb_for_more_trees": (TREES - model.trees) * tree_bytes / 1e9, "fit": seconds[0][0], "predict": seconds[0][1], "rmse": float(np.sqrt((error**2).mean()))}
+        return {
+            "gb_for_more_trees": (TREES - model.trees) * tree_bytes / 1e9,
+            "fit": seconds[0][0],
+            "predict": seconds[0][1],
+            "rmse": float(np.sqrt((error**2).mean())),
+        }
 
     seconds: list[tuple[float, float]] = []
     measure(run, repeat=case in ("small", "medium"))
@@ -80,6 +85,8 @@ def ours(case: str) -> dict[str, float]:
         scale, first = TREES / FORESTS[case][3], found.pop("first")
         if "repeat" in found:
             found["repeat"] -= first - found["fit"]
+        # Helper forests never have under 50 trees, so a smaller run measures memory alone.
+        scale = scale if FORESTS[case][3] >= 200 else 1
         found |= {"fit": found["fit"] * scale, "predict": found["predict"] * scale}
     return found
 

@@ -132,7 +132,7 @@ def test_results_depend_on_the_seed_alone(fit, data, monkeypatch):
 @settings(max_examples=4)
 @given(power=st.integers(-40, 40), labels=st.sampled_from([("control", "drug"), (False, True), ("no", "yes")]))
 def test_units_and_labels_change_nothing(fit, data, power, labels):
-    table = data.assign(y=data["y"] * 2.0**power, x0=np.exp(9 * data["x0"]), w=np.array(labels)[data["w"].astype(int)])
+    table = data.assign(y=data["y"] * 2.0**power, x0=1024 * data["x0"], w=np.array(labels)[data["w"].astype(int)])
     expected = forests.CausalForest(40).fit(data, **TREATED).predict()
     pd.testing.assert_frame_equal(forests.CausalForest(40).fit(table, **TREATED).predict() / 2.0**power, expected)
 
@@ -184,6 +184,16 @@ def test_other_treatments_have_doubly_robust_averages(design, truth):
     else:
         fit = forests.CausalForest(400).fit(table, **TREATED)
     assert covers(fit.average_effect(), truth) and fit.average_effect().std_error < 0.1
+
+
+def test_linear_confounding_in_several_covariates_leaves_no_bias(data):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.standard_normal((2000, 10)), columns=X)
+    quality = table["x0"] + table["x1"] + table["x2"]
+    table["w"] = 10 + 0.5 * quality + rng.standard_normal(2000)
+    fit = forests.CausalForest(400).fit(table.assign(y=3 * quality - table["w"] + rng.normal(size=2000)), **TREATED)
+    assert covers(fit.average_effect(), -1) and fit.average_effect().std_error < 0.03
+    assert fit.calibration().p_value > 0.05
 
 
 def test_clusters_widen_errors_and_weights_change_the_population(data):
@@ -239,6 +249,8 @@ def test_quantiles_follow_a_change_in_spread():
     weights = fit.weights(test[:1]).toarray()[0]
     expected = np.quantile(train["y"], 0.25, weights=weights, method="inverted_cdf")
     assert fit.predict(test[:1], quantiles=0.25)["estimate"].item() == expected
+    with pytest.warns(StructuralWarning, match="beyond the quantiles 0.9999"):
+        fit.predict(test[:1], quantiles=0.9999)
 
 
 def test_class_probabilities_sum_to_one_and_follow_the_truth():

@@ -14,7 +14,7 @@ from structural.forests.regression import LocalRegression
 from structural.results.result import Finding
 from structural.scores import Score
 from structural.storable import storable
-from structural.tables.sample import Sample
+from structural.tables.sample import Sample, Treatment
 
 
 def effect_regression(
@@ -29,6 +29,15 @@ def effect_regression(
 
 def with_control(propensity: np.ndarray) -> np.ndarray:
     return np.clip(np.c_[1 - propensity.sum(axis=1), propensity], 0, 1)
+
+
+def check_arms(
+    propensity: np.ndarray, treatment: Treatment, rows: np.ndarray, estimand: str
+) -> tuple[np.ndarray, Finding]:
+    """`check_overlap`, offering only the remedies that this treatment has."""
+    remedy = {} if treatment.binary else {"remedy": "Keep the rows, or the arms, for which every choice was possible."}
+    arrays = propensity, treatment.indicators[rows], treatment.arms or ()
+    return scores.check_overlap(*arrays, estimand, name=repr(treatment.name), **remedy)
 
 
 @storable
@@ -87,8 +96,7 @@ class CausalFit(EffectFit):
 
     def _checked_propensity(self, estimand: str, rows: np.ndarray) -> tuple[np.ndarray, Finding]:
         propensity, treatment = with_control(self.expected_treatment[rows]), self.treatment
-        arms = treatment.arms or ()
-        return scores.check_overlap(propensity, treatment.indicators[rows], arms, estimand, name=repr(treatment.name))
+        return check_arms(propensity, treatment, rows, estimand)
 
     def _arm_scores(self, rows: np.ndarray, predicted: np.ndarray) -> tuple[np.ndarray, Finding]:
         propensity, finding = self._checked_propensity("ate", rows)

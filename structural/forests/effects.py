@@ -177,7 +177,7 @@ class EffectFit(AveragedFit):
         """The fit grown again without the outcomes of a random share of the rows (or clusters), and those rows."""
         training, held_out = self._training(seed).split(share)
         training.model.require_rows(training.rows, self._regression.treated)
-        expected = training.expected(self.sample.outcome, "outcome")[:, 0]
+        expected = training.expected(self.sample.outcome, "outcome")
         draft = replace(self, sample=training.sample, expected_outcome=expected)
         own = {name: value for name, value in vars(draft).items() if name.startswith("expected_")}
         return training.averaged(type(self), draft._regression, False, **own), held_out

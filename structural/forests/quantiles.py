@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pandas as pd
 
-from structural.errors import DataError
+from structural.errors import DataError, listing, warn
 from structural.forests.fits import ForestFit, Points
 from structural.forests.neighbours import Neighbourhood
 from structural.results.estimate import critical_value
@@ -51,7 +51,10 @@ class QuantileFit(ForestFit):
         """Woodruff's (1952) interval: that of the distribution function at the quantile, mapped back to outcomes."""
         levels, reach = np.array(self.quantiles), np.array([critical_value(level), critical_value(0.95)])
 
-        def solver(_: int, around: Neighbourhood) -> np.ndarray:
+        beyond = np.zeros((len(points.index), len(levels)), bool)
+
+        def solver(position: int, around: Neighbourhood) -> np.ndarray:
+            beyond[position] = np.minimum(levels, 1 - levels) < around.weights @ around.weights
             outcomes = self.sample.outcome[around.rows]
             order = np.argsort(outcomes)
             cumulative = np.cumsum(around.weights[order])
@@ -66,4 +69,11 @@ class QuantileFit(ForestFit):
             lower, upper = quantile(levels - reach[:, None] * error), quantile(levels + reach[:, None] * error)
             return np.stack([estimate, (upper[1] - lower[1]) / (2 * reach[1]), lower[0], upper[0]])
 
-        return tuple(self._neighbours.solve(points.query, solver, (4, len(levels)), description).transpose(1, 0, 2))
+        answers = self._neighbours.solve(points.query, solver, (4, len(levels)), description)
+        if beyond.any():
+            warn(
+                f"For {beyond.any(axis=1).sum():,} rows, less than one effective neighbour lies beyond the quantiles "
+                f"{listing(levels[beyond.any(axis=0)])}, so the estimates are too central and the intervals too short. "
+                "Raise min_leaf=, bring more rows, or ask for less extreme quantiles."
+            )
+        return tuple(answers.transpose(1, 0, 2))

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from structural.errors import DataError
-from structural.tables.frames import as_frame, position
+from structural.errors import DataError, suggestion
+from structural.tables.frames import as_frame, match
 from structural.tables.sample import Covariates, Sample, read_numbers
 from structural.tables.values import as_flags, as_labels, row_locator
 
@@ -61,7 +61,11 @@ def priorities(sample: Sample, priority: Any, own_estimates: np.ndarray) -> np.n
 
 def _column(sample: Sample, given: Any, argument: str) -> pd.Series:
     if isinstance(given, str):
-        place = position(given, sample.covariates.names, "covariate", f"{argument}=")
+        if (place := match(given, sample.covariates.names)) is None:
+            raise DataError(
+                f"{argument}= names {given!r}, which is not a covariate. {suggestion(given, sample.covariates.names)} "
+                f"For another column, pass its values: table[{given!r}]."
+            )
         return sample.covariates.decode(sample.features).iloc[:, place].set_axis(sample.index)
     if np.ndim(given) != 1:
         raise DataError(f"{argument}= takes a covariate's name, or a value for each training row.")

@@ -16,10 +16,11 @@ from structural.forests.ranks import Rows
 from structural.forests.regression import LocalRegression
 from structural.forests.rules import Rule
 from structural.forests.settings import Forest, stream
+from structural.forests.trend import linear_trend
 from structural.forests.tuning import Tuner
 from structural.results.result import Finding
 from structural.tables.frames import as_frame
-from structural.tables.sample import Sample, read_sample
+from structural.tables.sample import Sample, Treatment, read_sample
 
 Fit = TypeVar("Fit", bound=ForestFit)
 _FEWEST_CLUSTERS, _FEW_CLUSTERS, _FEW_TREES = 6, 30, 100
@@ -85,6 +86,23 @@ class Training:
         return estimate
 
     def expected(self, values: np.ndarray, purpose: str) -> np.ndarray:
+        """The mean of `values` given the covariates: a forest, blended by out-of-bag loss with a linear trend plus a
+        forest of what that leaves."""
+        plain, weights = self._means(values, purpose)[:, 0], self.sample.weights
+        if (trend := linear_trend(self.sample, self.rows, values)) is None:
+            return plain
+        gap = trend + self._means(values - trend, f"{purpose}, less its trend")[:, 0] - plain
+        # Rounded, so that the order of the rows in these sums cannot change the forest that follows.
+        share = round(float((weights * gap) @ (values - plain) / ((weights * gap) @ gap or 1.0)), 3)
+        return plain + np.clip(share, 0, 1) * gap
+
+    def expected_treatment(self, treatment: Treatment, purpose: str) -> np.ndarray:
+        """Rows by effects. Chances come from a forest alone, which keeps them between 0 and 1."""
+        if treatment.arms is None:
+            return self.expected(treatment.values, purpose)[:, None]
+        return self._means(treatment.indicators[:, 1:], purpose)
+
+    def _means(self, values: np.ndarray, purpose: str) -> np.ndarray:
         return self.out_of_bag(LocalRegression.of_means(self.sample.weights, values), purpose)
 
     def variance(self, residuals: np.ndarray) -> np.ndarray:

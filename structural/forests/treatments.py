@@ -10,7 +10,7 @@ import pandas as pd
 
 from structural import scores
 from structural.errors import DataError, listing, show
-from structural.forests.causal import CausalFit, effect_regression, with_control
+from structural.forests.causal import CausalFit, check_arms, effect_regression, with_control
 from structural.forests.effects import doses
 from structural.forests.instrumental import InstrumentalFit
 from structural.forests.settings import Forest
@@ -70,9 +70,9 @@ class CausalForest(Forest):
         known = _known_treatment(frame, propensity, cause, "propensity"), _known_outcome(frame, expected_outcome)
         unknown = [values for values, given in zip((doses(cause), sample.outcome), known, strict=True) if given is None]
         training.prepare(unknown, effect_regression(sample, sample.outcome, 0 * doses(cause)))
-        expected = training.expected(doses(cause), "propensity") if known[0] is None else known[0]
+        expected = training.expected_treatment(cause, "propensity") if known[0] is None else known[0]
         findings = _overlap_findings(cause, expected, sample, known[0] is not None)
-        outcomes = training.expected(sample.outcome, "outcome")[:, 0] if known[1] is None else known[1]
+        outcomes = training.expected(sample.outcome, "outcome") if known[1] is None else known[1]
         regression = effect_regression(sample, outcomes, expected)
         own = {"expected_outcome": outcomes, "expected_treatment": expected}
         return training.averaged(CausalFit, regression, tune, *findings, **own)
@@ -113,12 +113,12 @@ class InstrumentalForest(Forest):
         lever = _checked(sample.instruments[0], "instrument", 2, sample.weights)
         known = _known_treatment(frame, propensity, lever, "propensity"), _known_outcome(frame, expected_outcome)
         training.prepare([sample.outcome], effect_regression(sample, sample.outcome, 0 * doses(cause)))
-        levers = training.expected(doses(lever), "instrument") if known[0] is None else known[0]
+        levers = training.expected_treatment(lever, "instrument") if known[0] is None else known[0]
         findings = _overlap_findings(lever, levers, sample, known[0] is not None)
-        expected = training.expected(doses(cause), "propensity")
+        expected = training.expected_treatment(cause, "propensity")
         residuals = (doses(cause) - expected)[:, 0], (doses(lever) - levers)[:, 0]
         strength = scores.check_strength(*residuals, sample.weights, sample.clusters, repr(lever.name))
-        outcomes = training.expected(sample.outcome, "outcome")[:, 0] if known[1] is None else known[1]
+        outcomes = training.expected(sample.outcome, "outcome") if known[1] is None else known[1]
         regression = effect_regression(sample, outcomes, expected, doses(lever) - levers)
         own = {"expected_outcome": outcomes, "expected_treatment": expected, "expected_instrument": levers}
         return training.averaged(InstrumentalFit, regression, tune, *findings, strength, **own)
@@ -156,10 +156,9 @@ def _overlap_findings(cause: Treatment, expected: np.ndarray, sample: Sample, kn
         findings.append(
             Finding(f"The control is {show(cause.arms[0])}, which sorts first. To change it, pass control=.")
         )
-    arrays = with_control(expected[rows]), cause.indicators[rows], cause.arms
-    scores.check_overlap(*arrays, "overlap", name=name)
+    check_arms(with_control(expected[rows]), cause, rows, "overlap")
     try:
-        return [*findings, scores.check_overlap(*arrays, name=name)[1]]
+        return [*findings, check_arms(with_control(expected[rows]), cause, rows, "ate")[1]]
     except DataError as error:
         return [*findings, Finding(f"{error} The forest's estimates for such rows are extrapolated.", problem=True)]
 

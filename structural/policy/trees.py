@@ -18,7 +18,7 @@ from structural.policy.subsets import Cut, Subset, Tree
 from structural.results.result import Finding
 from structural.storable import storable
 from structural.tables.frames import as_frame, position
-from structural.tables.sample import Covariates
+from structural.tables.sample import Covariates, usual_control
 
 # Measured on one core, with scores that are mostly noise.
 _SECONDS_PER_STEP, _SECONDS_PER_CELL, _BOUNDS_PER_ROOT_ROW = 1e-9, 3e-8, 6.0
@@ -34,7 +34,7 @@ class PolicyTree:
         min_leaf: The fewest rows in a leaf.
         costs: What each action but the control costs a row, in the scores' units; or a cost for each action's label.
         budget: The largest share of the rows that may get any action but the control.
-        control: The action that treats nobody. By default, the first column of the scores.
+        control: The action that treats nobody. By default one whose label reads so, such as "none"; else the first.
         lookahead: Choose each split as the root of the exact tree of this depth. By default 2 beyond depth 3.
         cuts: Try only this many thresholds for a feature, at its quantiles. By default, every one.
         max_seconds: A search that is expected to take longer is refused before it starts.
@@ -80,7 +80,11 @@ class PolicyTree:
         weights = read_weights(weights, features, len(frame))
         if len(frame) < 2 * self.min_leaf:
             raise DataError(f"There are too few rows to split with min_leaf={self.min_leaf}: {len(frame):,}. Lower it.")
-        control = 0 if self.control is None else position(self.control, actions, "action", "control=")
+        control = (
+            (usual_control(actions) or 0)
+            if self.control is None
+            else position(self.control, actions, "action", "control=")
+        )
         order = [control, *(action for action in range(len(actions)) if action != control)]
         actions = tuple(actions[action] for action in order)
         values = values[:, order] - (costs := self._costs(actions))

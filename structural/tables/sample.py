@@ -260,13 +260,14 @@ def read_treatment(frame: pd.DataFrame, name: str, control: Any = None) -> Treat
             f"Column {name!r} is {show(labels[0])} in every row, so there is nothing to compare. "
             "An effect needs rows with different values of it."
         )
-    named = _usual_control(labels) if control is None else position(control, labels, "arm", "control=")
+    named = usual_control(labels) if control is None else position(control, labels, "arm", "control=")
     first, guessed = named or 0, named is None and labels.is_monotonic_increasing
     order = [first, *(arm for arm in range(len(labels)) if arm != first)]
     return Treatment(name, np.argsort(order)[codes].astype(np.float64), tuple(labels[order].tolist()), guessed)
 
 
-def _usual_control(labels: pd.Index) -> int | None:
+def usual_control(labels: Iterable[Any]) -> int | None:
+    """The position of the one label that reads like a control, if there is one."""
     words = [re.sub(r"[\W_]+", " ", spelling(label)).strip() for label in labels]
     negated = "|".join(re.escape(word) for word in words)
     for pattern in (*_CONTROL_WORDS, rf"(no|not|non|without) .+|(no|not|non|un)({negated})|untreated|unexposed"):
