@@ -52,15 +52,15 @@ def first_price(design: str, method: str, seed: int) -> dict[str, float]:
     }
 
 
-def position(seed: int) -> dict[str, float]:
-    """Each seed draws new advertisers. The truth is the revenue of 500,000 auctions that are actually run."""
+def position(method: str, seed: int) -> dict[str, float]:
+    """Each seed draws new advertisers. The truth is the revenue of 300,000 auctions that are actually run."""
     design = {"advertisers": 8, "query_sd": 0.2, "score_signal": 0.5, "seed": seed}
-    worlds = [datasets.simulate_search(queries=500_000, format=format, **design) for format in ("gsp", "vcg")]
-    gsp, vcg = ((world["price"] * world["click_rate"]).sum() / 500_000 for world in worlds)
+    worlds = [datasets.simulate_search(queries=300_000, format=format, **design) for format in ("gsp", "vcg")]
+    gsp, vcg = ((world["price"] * world["click_rate"]).sum() / 300_000 for world in worlds)
     log = worlds[0][worlds[0]["query"] < 50_000]
-    fit = auctions.PositionAuction().fit(auctions.SearchLog(log), progress=False)
+    fit = auctions.PositionAuction().fit(auctions.SearchLog(log), method, progress=False)
     values, truth = fit.valuations(), log.groupby("advertiser")["value"].first().to_numpy()
-    revenue = cf.evaluate(fit, cf.AuctionFormat("vcg"), progress=False).summary().loc[("revenue", "all")]
+    revenue = cf.evaluate(fit, cf.AuctionFormat("vcg"), draws=100, progress=False).summary().loc[("revenue", "all")]
     return {
         "value_error_%": 100 * np.abs(values["estimate"] / truth - 1).mean(),
         "vcg_revenue_error_%": 100 * abs(revenue["counterfactual"] / vcg - 1),
@@ -88,7 +88,10 @@ def main() -> None:
         for design in DESIGNS:
             show(f"{design}, {method}", [first_price(design, method, seed) for seed in range(options.first_price)])
     if options.position:
-        show("GSP to VCG", [position(seed) for seed in range(options.position)])
+        show(
+            f"GSP to VCG, {options.methods[0]}",
+            [position(options.methods[0], seed) for seed in range(options.position)],
+        )
 
 
 if __name__ == "__main__":

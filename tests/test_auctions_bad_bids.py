@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from auctions_helpers import bid_data, kernel_fit, relative_rmse
+from conftest import problems_allowed
 
 from structural import DataError, StructuralWarning, auctions, datasets
 from structural import counterfactual as cf
@@ -106,12 +107,26 @@ def test_an_omitted_covariate_is_reported():
         kernel_fit(datasets.simulate_bids(1000, 3, [1, 2], size_effect=0.15).drop(columns="size"))
 
 
-def test_a_binding_reserve_with_unknown_numbers_of_bidders_asks_for_them():
-    table = datasets.simulate_bids(3000, [2, 8], reserve=0.3)
+def test_a_forgotten_reserve_is_suspected():
+    with pytest.raises(DataError, match=r"single bid.*pass reserve="):
+        kernel_fit(datasets.simulate_bids(1000, 4, reserve=0.5).drop(columns="reserve"))
+
+
+def test_a_baseline_that_misses_the_winning_bids_is_reported():
+    table = datasets.simulate_bids(2000, 3, [1, 2], size_effect=0.7)
+    with problems_allowed():
+        out = cf.evaluate(kernel_fit(table.assign(size=np.exp(0.7 * table["size"]))), draws=0)
+    assert "mean winning bid" in " ".join(out.diagnostics().problems)
+
+
+@pytest.mark.parametrize(("bidders", "reserve"), [([2, 8], 0.3), ([3, 5], 0.4), ([4, 8], 0.6), ([2, 3, 5], 0.3)])
+def test_a_binding_reserve_with_unknown_numbers_of_bidders_asks_for_them(bidders, reserve):
+    table = datasets.simulate_bids(3000, bidders, reserve=reserve)
     with pytest.raises(DataError, match="potential_bidders="):
         kernel_fit(table)
-    fit = auctions.FirstPrice().fit(bid_data(table, potential_bidders="potential_bidders"), "svi", draws=100)
-    assert relative_rmse(fit, table) < 0.02
+    if len(bidders) == 2:
+        fit = auctions.FirstPrice().fit(bid_data(table, potential_bidders="potential_bidders"), "svi", draws=100)
+        assert relative_rmse(fit, table) < 0.02
 
 
 def test_a_preference_may_not_reach_below_a_binding_reserve():

@@ -85,7 +85,8 @@ class QualityScores:
     Attributes:
         to: A new median score by advertiser, or `"clickability"` to make everyone's proportional to it.
         relative: A change by advertiser: 0.1 raises the score by 10%.
-        squash: Raises every score to this power, last: 1 changes nothing, and 0 ranks by bid alone.
+        squash: Raises every score to this power, last: 1 changes nothing, and 0 ranks by bid alone. It shrinks
+            the scores' shocks too, so near 0 only VCG may have an equilibrium.
     """
 
     to: Mapping[Any, float] | str | None = None

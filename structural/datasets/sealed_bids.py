@@ -30,7 +30,8 @@ def simulate_bids(
 ) -> pd.DataFrame:
     """A row per bid: `auction`, `bidder`, `bid`, the true `value`, `potential_bidders`, and `group` and `size` if used.
 
-    Bidders know how many others there are. Those whom the reserve keeps away leave no row.
+    Bidders know how many others there are. Those whom the reserve keeps away leave no row. Among groups,
+    bids with under one chance in ten million of being the highest are interpolated.
 
     Args:
         auctions: How many are held.

@@ -19,7 +19,10 @@ from structural.tables.frames import position
 if TYPE_CHECKING:
     from structural.auctions.position.fits import PositionFit
 
-_REMEDY = "With little uncertainty about scores, no set of standing bids may be stable. Try a smaller change, or VCG."
+_REMEDY = (
+    "When scores hardly vary, as after strong squashing, advertisers gain by just passing one another, "
+    "and no standing bids are stable. Try a larger squash=, or add AuctionFormat('vcg')."
+)
 
 
 def solve_scenarios(
@@ -75,6 +78,7 @@ def _quantities(fit: "PositionFit", found: dict[str, np.ndarray], solved: np.nda
     quantities["bid"] = paired(np.broadcast_to(fit.bids, bids.shape), bids, solved, fit.advertisers)
     for name, worlds in (("clicks", clicks), ("profit", gain - spend)):
         quantities[name] = paired(worlds[0], worlds[1], solved, fit.advertisers)
+        quantities[f"{name}_at_fixed_bids"] = paired(worlds[0], worlds[2], solved, fit.advertisers)
     return quantities
 
 
@@ -85,7 +89,7 @@ def _assumed_values(fit: "PositionFit", values: Mapping[Any, float] | None) -> n
     for name, value in (values or {}).items():
         own = position(name, fit.advertisers, "advertiser", "values=")
         require_number(f"The value of {show(name)}", value, positive=True)
-        lower, upper = fit.bounds[own]
+        lower, upper = fit.bounds[own, :2] + [-2, 2] * fit.bounds[own, 2:]
         if fit.identified[own]:
             raise DataError(
                 f"The value of {show(name)} follows from its bid. values= is for those that are only bounded."

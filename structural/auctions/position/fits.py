@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import xarray as xr
+from scipy.special import ndtri
 
 from structural.auctions.position import counterfactuals
 from structural.auctions.position.evidence import Evidence
@@ -68,12 +69,14 @@ class PositionFit(Fit):
     def valuations(self, level: float = 0.95) -> pd.DataFrame:
         """A row per advertiser: its `bid`, and its value per click as `estimate`, `lower`, `upper` and `identified`.
 
-        Where a value is not identified, `estimate` is NaN, and `lower` and `upper` are bounds at the point estimate.
+        Where a value is not identified, `estimate` is NaN, and `lower` and `upper` are bounds, widened by
+        their own sampling error.
         """
         lower, middle, upper = np.quantile(self._value_draws, (tails(level)[0], 0.5, tails(level)[1]), axis=0)
+        bounds = np.maximum(self.bounds[:, :2] + ndtri(tails(level)) * self.bounds[:, 2:], self.bids[:, None])
         columns = {"bid": self.bids, "estimate": np.where(self.identified, middle, np.nan)}
-        columns |= {"lower": np.where(self.identified, lower, self.bounds[:, 0])}
-        columns |= {"upper": np.where(self.identified, upper, self.bounds[:, 1]), "identified": self.identified}
+        columns |= {"lower": np.where(self.identified, lower, bounds[:, 0])}
+        columns |= {"upper": np.where(self.identified, upper, bounds[:, 1]), "identified": self.identified}
         return pd.DataFrame(columns, pd.Index(self.advertisers, name="advertiser"))
 
     @in_float64
@@ -122,7 +125,7 @@ class PositionFit(Fit):
         strategy.hlines(self.bids[known], table["lower"][known], table["upper"][known], color=plots.INK, linewidth=2)
         strategy.plot(table["estimate"], self.bids, "o", color=plots.INK, markersize=4)
         if not known.all():
-            bounds = np.minimum(self.bounds[~known], edge).T
+            bounds = np.minimum(table[["lower", "upper"]].to_numpy()[~known], edge).T
             strategy.hlines(self.bids[~known], *bounds, color=plots.ACCENT, linestyle=":", label="Bounds only")
             strategy.legend(frameon=False, fontsize=8)
         for label, row in table.iterrows() if len(table) <= 12 else ():

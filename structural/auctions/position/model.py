@@ -114,7 +114,7 @@ class PositionAuction:
             evidence=evidence,
             entrants=data.entrants(),
             simulations=simulations,
-            bounds=np.full((len(advertisers), 2), np.nan),
+            bounds=np.full((len(advertisers), 4), np.nan),
         )
         bounds, checks = review(fit)
         fit = dataclasses.replace(fit, bounds=bounds, findings=(*findings, *checks))

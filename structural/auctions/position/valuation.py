@@ -16,27 +16,36 @@ if TYPE_CHECKING:
 # A 10% change of bid must change the advertiser's position in this many of its logged queries, and this share.
 _LEAST_QUERIES, _LEAST_SHARE = 10, 5e-4
 _MAX_REGRET = 0.02
+_BOUND_DRAWS = 16
 
 
 def review(fit: "PositionFit") -> tuple[np.ndarray, list[Finding]]:
-    """`bounds[advertiser, 2]`, NaN where the value is identified, and what was found at the point estimate."""
+    """`bounds[advertiser]` and what was found at the point estimate.
+
+    Its columns are the two bounds and their standard errors, or NaN where the value is identified.
+    """
     game, bids, names = fit.game(0), np.log(fit.bids), np.array(fit.advertisers, object)
     margins, rates = game.margins(bids)
     silent = (0.1 * rates < np.maximum(_LEAST_QUERIES / fit.evidence.entered, _LEAST_SHARE)) & (
         fit.model.format != "vcg"
     )
     cornered = (fit.bids <= fit.model.reserve * (1 + 1e-9)) & (fit.model.format == "pay_per_bid")
-    values, bounds = fit.bids * np.exp(margins), np.full((bids.size, 2), np.nan)
+    values, bounds = fit.bids * np.exp(margins), np.full((bids.size, 4), np.nan)
     findings = [Finding("Every advertiser's clicks respond to its bid, so each value is identified.")]
     if (bounded := silent | cornered).any():
-        bounds[bounded] = _bounds(game, bids, bounded)[bounded]
+        rows = np.append(0, fit.draw_rows(_BOUND_DRAWS, 0))
+        found = np.stack(fit.map_draws(lambda row: _bounds(fit.game(row), bids, bounded), rows, "Bounds"))
+        errors = np.where(np.isfinite(found), found, 0.0)[1:].std(axis=0, ddof=1)
+        bounds[bounded] = np.hstack([found[0], errors])[bounded]
         message = (
             f"The clicks of {listing(names[bounded])} hardly respond to their bids, or those are at the reserve, so "
             "their values are only bounded. valuations() gives the bounds."
         )
         findings = [Finding(message)]
     play = best_responses(game, np.where(bounded, bounds[:, 0], values), bids)
-    beaten = np.where(bounded, bounds[:, 0] > 1.02 * bounds[:, 1], play.regret > _MAX_REGRET)
+    beaten = np.where(
+        bounded, bounds[:, 0] - 3 * bounds[:, 2] > 1.02 * bounds[:, 1] + 3 * bounds[:, 3], play.regret > _MAX_REGRET
+    )
     if beaten.any():
         message = (
             f"The bids cannot come from any equilibrium: whatever their values, {listing(names[beaten])} would earn "
@@ -51,9 +60,9 @@ def review(fit: "PositionFit") -> tuple[np.ndarray, list[Finding]]:
 def _bounds(game: Game, bids: np.ndarray, bounded: np.ndarray) -> np.ndarray:
     """From the bids that were not chosen, and from no bid being above its value, which could only lose money."""
     reach = np.ptp(bids + game.market.score) + 3.0
-    offsets = reach * np.linspace(-1, 1, 120) * np.abs(np.linspace(-1, 1, 120))
+    offsets = reach * np.linspace(-1, 1, 72) * np.abs(np.linspace(-1, 1, 72))
     tried = np.maximum(bids[:, None] + np.append(0.0, offsets[:-1]), log_or_absent(game.market.reserve))
-    clicks, spend = np.concatenate([game.curves(bids, part) for part in np.split(tried, 10, axis=1)], axis=2)
+    clicks, spend = np.concatenate([game.curves(bids, part) for part in np.split(tried, 6, axis=1)], axis=2)
     bounds = np.zeros((bids.size, 2))
     for own in np.flatnonzero(bounded):
         bounds[own] = value_bounds(clicks[own] - clicks[own, 0], spend[own] - spend[own, 0], clicks[own].max())

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.stats import chi2
 
-from structural.auctions.sealed.entry import Entry
+from structural.auctions.sealed.data import BidData
+from structural.auctions.sealed.entry import Entry, refuse_unequal_competition
 from structural.auctions.sealed.histograms import Histogram
 from structural.auctions.sealed.sample import Sample
 from structural.results.result import Finding
@@ -17,39 +18,59 @@ _MIN_CORRELATION = 0.05
 
 @dataclass(frozen=True)
 class Dependence:
-    """How bids' ranks go together within auctions. `inflation` is the factor that this puts on variances."""
+    """What bids' ranks go with. `inflation` is the factor that correlation within auctions puts on variances."""
 
-    correlation: float
     inflation: float
     findings: tuple[Finding, ...]
 
 
-def dependence(sample: Sample, cells: list[Histogram], auction: np.ndarray) -> Dependence:
-    owner = auction[np.concatenate([cell.rows for cell in cells])]
+def dependence(sample: Sample, cells: list[Histogram], data: BidData) -> Dependence:
+    owner = data.auctions[0][np.concatenate([cell.rows for cell in cells])]
     score = np.sqrt(12) * np.concatenate([(np.arange(cell.rows.size) + 0.5) / cell.rows.size - 0.5 for cell in cells])
     sizes = np.bincount(owner)
     pairs = max(sizes @ (sizes - 1.0), 1.0)
     correlation = float((np.sum(np.bincount(owner, score) ** 2) - score @ score) / pairs)
-    findings = _spread_findings(sample, cells, owner, score)
+    findings = _count_findings(sample, cells, owner, score, data) + _spread_findings(sample, cells, owner, score)
     if abs(correlation) < max(_MIN_CORRELATION, _Z_LIMIT * np.sqrt(2 / pairs)):
         message = f"Bids in the same auction are not notably correlated (rank correlation {correlation:.2f})."
-        return Dependence(correlation, 1.0, (Finding(message), *findings))
+        return Dependence(1.0, (Finding(message), *findings))
     message = (
         f"Bids in the same auction are correlated (rank correlation {correlation:.2f}), which independent private "
         "values rule out. Bidders probably know something about the item that the covariates omit, and then their "
         "margins are overstated. Add covariates=, with amounts in logs."
     )
     inflation = 1 + max(correlation, 0.0) * pairs / owner.size
-    return Dependence(correlation, inflation, (Finding(message, problem=True), *findings))
+    return Dependence(inflation, (Finding(message, problem=True), *findings))
+
+
+def _correlation_within(cells: list[Histogram], feature: np.ndarray, score: np.ndarray) -> float:
+    parts = np.split(feature, np.cumsum([cell.rows.size for cell in cells])[:-1])
+    feature = np.concatenate([part - part.mean() for part in parts])
+    return float(np.corrcoef(feature, score)[0, 1]) if feature.std() > 0 else 0.0
+
+
+def _count_findings(
+    sample: Sample, cells: list[Histogram], owner: np.ndarray, score: np.ndarray, data: BidData
+) -> list[Finding]:
+    """Within a market, nobody knows how many will bid, so bids cannot depend on that number."""
+    known = sample.markets[0].potential is not None
+    if known and not sample.binding:
+        return []
+    correlation = _correlation_within(cells, data.counts.sum(axis=1)[owner], score)
+    if abs(correlation) < max(0.03, 3.5 / np.sqrt(owner.size)):
+        return []
+    evidence = f"Bids go with the number of bids in their auction (correlation {correlation:.2f})"
+    if known and data.potential is None:
+        refuse_unequal_competition(evidence)
+    remedy = "Check potential_bidders=." if known else "Try rivals='known'."
+    return [Finding(f"{evidence}: bidders know more of the competition than the model allows. {remedy}", problem=True)]
 
 
 def _spread_findings(sample: Sample, cells: list[Histogram], owner: np.ndarray, score: np.ndarray) -> list[Finding]:
     if sample.binding or not sample.coefficients.size:
         return []
     index = (sample.shift if sample.shift.any() else np.log(sample.scale))[owner]
-    parts = np.split(index, np.cumsum([cell.rows.size for cell in cells])[:-1])
-    index = np.concatenate([part - part.mean() for part in parts])
-    correlation = np.corrcoef(index, np.abs(score))[0, 1] if index.std() > 0 else 0.0
+    correlation = _correlation_within(cells, index, np.abs(score))
     if abs(correlation) < max(_MIN_CORRELATION, _Z_LIMIT / np.sqrt(owner.size)):
         return []
     used, other = ("shift", "multiplicative") if sample.shift.any() else ("scale", "additive")

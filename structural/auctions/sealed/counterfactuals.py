@@ -13,10 +13,10 @@ from structural.auctions.sealed.outcomes import Primitives, Totals, expected_out
 from structural.auctions.sealed.ranks import RANKS
 from structural.auctions.sealed.reserves import ReserveCurve
 from structural.auctions.sealed.rules import Rules
-from structural.errors import DataError
+from structural.errors import DataError, warn
 from structural.numerics.threads import progress_bar
 from structural.results.outcome import Outcome
-from structural.results.result import Finding
+from structural.results.result import Diagnostics, Finding, format_number
 
 if TYPE_CHECKING:
     from structural.auctions.sealed.fits import FirstPriceFit
@@ -70,7 +70,12 @@ def solve_scenarios(
         groups = fit.data.groups[1].tolist()
         quantities["win_probability"] = paired(before.wins, after.wins, solved, groups)
         quantities["group_surplus"] = paired(before.surplus, after.surplus, solved, groups)
-    findings = (finding, *_lone_findings(comparison.observed, comparison.changed), *_tail_findings(fit))
+    findings = (
+        finding,
+        *_lone_findings(comparison.observed, comparison.changed),
+        *_tail_findings(fit),
+        *_baseline_findings(fit, comparison, before),
+    )
     assumptions = _assumptions(fit, scenarios, outside)
     return Outcome(
         describe(scenarios), quantities, solved[:, None], draws != 0, assumptions, findings, problems_of(fit)
@@ -85,6 +90,20 @@ def _lone_findings(observed: Rules, changed: Rules) -> list[Finding]:
         f"{alone.sum():,} auctions are left with one bidder and no reserve, so they sell for nothing. Add a Reserve."
     )
     return [Finding(message, problem=True)]
+
+
+def _baseline_findings(fit: "FirstPriceFit", comparison: _Comparison, before: Totals) -> list[Finding]:
+    """Under the observed rules, the model should earn what the auctions did. Trimming gives that up by design."""
+    if fit.model.trim:
+        return []
+    used, best = fit.sample.cell >= 0, np.full(fit.sample.market.size, -np.inf)
+    np.maximum.at(best, fit.data.auctions[0][used], fit.sample.sign * fit.data.bids[used])
+    best = np.abs(best[np.isfinite(best)])
+    fitted = abs(np.nanmedian(before.revenue)) / comparison.primitives.sold
+    words = f"The model's mean winning bid is {format_number(fitted)}, and the data's {format_number(best.mean())}"
+    if abs(fitted - best.mean()) < max(0.05 * best.mean(), 4 * best.std() / np.sqrt(best.size)):
+        return [Finding(f"{words}.")]
+    return [Finding(f"{words}, so these levels cannot be trusted. Check the covariates, with amounts in logs.", True)]
 
 
 def _tail_findings(fit: "FirstPriceFit") -> list[Finding]:
@@ -102,6 +121,8 @@ def _assumptions(fit: "FirstPriceFit", scenarios: Sequence[Any], outside: Any) -
     words = ["Figures are expectations per auction, for risk-neutral bidders with independent private values."]
     entry = any(isinstance(scenario, Bidders | SetAside | RemoveBidder) for scenario in scenarios)
     words.append(f"The new rules do not change who could bid{', except as the scenarios say' * entry}.")
+    if fit.data.reserves is None and any(isinstance(scenario, Reserve) for scenario in scenarios):
+        words.append("The observed auctions had no reserve that kept bidders away.")
     if outside is None and fit.sample.sign > 0:
         words.append("An unsold item is worth nothing to the seller; outside_value= gives it a value.")
     return tuple(words)
@@ -140,7 +161,10 @@ def reserve_curve(
     def payoff(world: Totals) -> np.ndarray:
         return np.where(solved[:, None], sample.sign * (world.revenue + whole - world.outside.sum(-1)), np.nan)
 
-    findings = (finding, *(Finding(f"In the fit: {problem.message}", True) for problem in problems_of(fit)))
+    findings = (finding, *_baseline_findings(fit, comparison, before))
+    for problem in Diagnostics(findings).problems:
+        warn(problem)
+    findings += tuple(Finding(f"In the fit: {problem.message}", True) for problem in problems_of(fit))
     name = "total_cost" if sample.sign < 0 else "revenue" if outside is None else "seller_payoff"
     return ReserveCurve(name, times, prices, payoff(after), payoff(before)[:, 0], after.wins.sum(-1), findings)
 

@@ -1,6 +1,7 @@
 """Who could have bid: the competition that each bidder expected."""
 
 from dataclasses import dataclass
+from typing import NoReturn
 
 import numpy as np
 from scipy.stats import binom, chi2
@@ -57,7 +58,7 @@ class Market:
         share = self.frequency / self.frequency.sum()
         deviance = 2 * self.frequency @ np.log(share / np.maximum(chance, 1e-300))
         patterns = min(np.prod(self.potential + 1.0), 2.0 * share.size)
-        return bool(np.maximum(share - chance, 0).sum() < 0.1 or chi2.sf(deviance, patterns) > 1e-6)
+        return bool(np.maximum(share - chance, 0).sum() < 0.04 or chi2.sf(deviance, patterns) > 1e-4)
 
 
 @dataclass(frozen=True)
@@ -105,10 +106,9 @@ def reserve_binds(data: BidData, sign: float) -> bool:
     return bool(absent and closest < 0.05 * usual)
 
 
-def require_binomial_counts(markets: tuple[Market, ...], excluded: list[np.ndarray]) -> None:
-    if not all(market.has_binomial_counts(share) for market, share in zip(markets, excluded, strict=True)):
-        raise DataError(
-            "The numbers of bids do not look like those of a fixed set of potential bidders, some of whom the reserve "
-            "keeps away. Name a column with each auction's potential_bidders=; or use FirstPrice(rivals='unknown') "
-            "if bidders did not know their number; or leave out reserve= if it kept nobody away."
-        )
+def refuse_unequal_competition(evidence: str) -> NoReturn:
+    raise DataError(
+        f"{evidence}, so the auctions do not share one set of potential bidders, some of whom the reserve keeps away. "
+        "Name a column with each auction's potential_bidders=; or use FirstPrice(rivals='unknown') if bidders did "
+        "not know their number; or leave out reserve= if it kept nobody away."
+    )

@@ -49,7 +49,7 @@ class Estimation:
         require_memory(8 * draws * len(sample.cells) * RANKS.size, f"{draws:,} draws", "Ask for fewer draws.")
         self.cells = histograms(sample, self.auction)
         self.entries = [market.draw_entry(draws, rng, binding=sample.binding) for market in sample.markets]
-        self.dependence = dependence(sample, self.cells, self.auction)
+        self.dependence = dependence(sample, self.cells, data)
         self.resampled = resampled_ranks(self.cells, self.auction, draws if method == "gpv" else 200, rng)
         self.findings += equilibrium_findings(
             sample, self.cells, [part[:200] for part in self.resampled], self.entries, rng
@@ -165,7 +165,9 @@ class Estimation:
                 Finding("The reserve binds. Auctions with no bid are not seen, so figures are per auction with a bid.")
             ]
         source = (
-            "as given" if self.data.potential is not None else f"{self.sample.bidders[0].sum()}, the most bids seen"
+            "as given"
+            if self.data.potential is not None
+            else f"taken to be {self.sample.bidders[0].sum()} in every auction, the most bids seen"
         )
         return [Finding(f"The reserve binds. The number of potential bidders is {source}.")]
 

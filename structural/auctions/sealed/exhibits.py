@@ -96,6 +96,7 @@ def bid_figure(fit: "FirstPriceFit", level: float) -> "Figure":
     strategy.axline((bids[0, 0], bids[0, 0]), slope=1, color=plots.GREY, linewidth=0.8)
     strategy.set(xlabel=word.capitalize(), ylabel="Bid")
     strategy.set_title(f"Bid against {word} at the median auction ({level:.0%} bands)", loc="left", fontsize=10)
+    strategy.locator_params(axis="x", nbins=4)
     strategy.legend(frameon=False, fontsize=8)
     spread.set_xlabel("Quantile")
     spread.set_title(f"Quantiles of {word}s, and of bids (dashed)", loc="left", fontsize=10)

@@ -59,7 +59,7 @@ class FirstPriceFit(Fit):
     @property
     def title(self) -> str:
         size = f"{(self.sample.cell >= 0).sum():,} bids in {(self.sample.market >= 0).sum():,} auctions"
-        kind = "procurement" if self.model.procurement else "auction"
+        kind = "procurement (lowest bid wins)" if self.model.procurement else "auction (highest bid wins)"
         return f"First-price {kind}, fitted by {self.method.upper()} to {size}"
 
     def valuations(self, level: float = 0.95) -> pd.DataFrame:

@@ -17,11 +17,15 @@ _CLOSED_FORM_NODES, _SOLVED_NODES, _OFFSETS = 256, 16, 8
 
 @dataclass(frozen=True)
 class Primitives:
-    """`values[draw, market, group, rank]`, the shares `excluded[draw, market, group]`, and each auction's `weight`."""
+    """`values[draw, market, group, rank]`, the shares `excluded[draw, market, group]`, and each auction's `weight`.
+
+    `sold` is the share of the auctions held that drew a bid.
+    """
 
     values: np.ndarray
     excluded: np.ndarray
     weight: np.ndarray
+    sold: float
 
     @classmethod
     def of(cls, sample: Sample, values: np.ndarray, excluded: np.ndarray, usual: np.ndarray) -> "Primitives":
@@ -39,7 +43,7 @@ class Primitives:
         # An auction with a bid stands also for those like it that had none, and so left no row.
         sold = 1 - np.prod(usual[sample.market] ** sample.bidders, axis=1)
         weight = (sample.market >= 0) / sold
-        return cls(table, excluded, weight / weight.sum())
+        return cls(table, excluded, weight / weight.sum(), float((sample.market >= 0).sum() / weight.sum()))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from structural.auctions.sealed.entry import (
     Market,
     distinct_rows,
     markets_of,
-    require_binomial_counts,
+    refuse_unequal_competition,
     reserve_binds,
 )
 from structural.auctions.sealed.scaling import Regression
@@ -30,6 +30,7 @@ MAX_CELLS = 120
 _MIN_BIDS = 30
 _MAX_STRATA, _AUCTIONS_PER_STRATUM = 6, 250
 _FENCE = 6.0
+_MAX_ALONE = 0.1
 
 
 @storable
@@ -117,11 +118,17 @@ class _Builder:
         kept = ~alone & ~rare
         if data.counts[kept].sum() < _MIN_BIDS or data.counts.sum(axis=1).max() < 2:
             raise DataError(
-                f"Only {data.counts[kept & (data.counts.sum(axis=1) > 1)].sum():,} bids come from auctions with rival "
-                f"bids and enough like them; {_MIN_BIDS} are needed. The table must hold the losing bids too, and "
-                f"{data.auction!r} must be the same for the bids of one auction."
+                f"Too few bids have rivals in their auction and others like it: {_MIN_BIDS} are needed. The table "
+                f"must hold the losing bids too, and {data.auction!r} must be the same for the bids of one auction."
             )
-        self._leave_out("alone", alone, "have a single bid, which says nothing of its bidder's value", "")
+        if alone.mean() > _MAX_ALONE and not self.binding:
+            raise DataError(
+                f"{alone.mean():.0%} of auctions have a single bid, which a bidder who knew itself alone would not "
+                "make. If a reserve kept the others away, pass reserve=. If bidders did not know their number, use "
+                "FirstPrice(rivals='unknown'). Otherwise remove these auctions."
+            )
+        hint = " If a reserve kept the others away, pass reserve=." * (data.reserves is None)
+        self._leave_out("alone", alone, "have a single bid, which says nothing of its bidder's value", hint)
         remedy = " method='mcmc' can use them."
         self._leave_out(
             "rare", rare, f"have a mix of bidders that is seen in fewer than {least} bids", remedy * (least > 1)
@@ -144,7 +151,9 @@ class _Builder:
     def _leave_out(self, key: str, auctions: np.ndarray, why: str, remedy: str) -> None:
         if auctions.any():
             where = self.data.locate(auctions[self.auction], None)
-            message = f"{auctions.sum():,} auctions {why}. They are left out, and have no valuations: {where}.{remedy}"
+            message = (
+                f"{auctions.sum():,} auctions {why}. They have no valuations and are in no figure: {where}.{remedy}"
+            )
             self.findings[key] = Finding(message, problem=True)
 
     def standardise(self) -> None:
@@ -262,8 +271,8 @@ class _Builder:
         absence = np.ones(len(self.market))
         if self.binding and known:
             excluded = [market.draw_entry(0, np.random.default_rng(0), binding=True).excluded[0] for market in markets]
-            if self.data.potential is None:
-                require_binomial_counts(markets, excluded)
+            if self.data.potential is None and not all(map(Market.has_binomial_counts, markets, excluded)):
+                refuse_unequal_competition("The numbers of bids are not binomial")
             absence = self._relative_absence(np.array(excluded))
         # A cell that has lost every bid to the screen is dropped.
         used = self.cell >= 0
