@@ -83,7 +83,7 @@ class Objective(Hashable, Protocol):
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate falls to the next of `rates` when a window of epochs gains no more than `tolerance`."""
+    """The learning rate falls to the next of `rates` when a window of epochs gains no more than about `tolerance`."""
 
     tolerance: float
     max_epochs: int
@@ -170,6 +170,7 @@ class Optimiser:
         data = jax.device_put((list(blocks), self._common, pool))
         steps = len(blocks) // TOGETHER
         # With many steps to an epoch the shared parameters settle early, and so do the rows that follow them.
+        # Each further epoch then also costs more, and must gain more to be worth it.
         window = max(4, 2 * round(schedule.window / steps**0.35 / 2))
         trace: list[tuple[float, float, float]] = []
         level, began = 0, 0
@@ -191,7 +192,9 @@ class Optimiser:
                         )
                     trace.append((bound, rate, time.perf_counter() - clock))
                     bar.update()
-                if _has_levelled([epoch[0] for epoch in trace[began:]], window, schedule.tolerance, last=level > 0):
+                if _has_levelled(
+                    [epoch[0] for epoch in trace[began:]], window, schedule.tolerance * steps**0.25, last=level > 0
+                ):
                     level, began = level + 1, len(trace)
         found = jax.tree.map(np.asarray, (state.average, [rows for rows, _ in state.rows], state.settled))
         return Solution(

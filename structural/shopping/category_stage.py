@@ -22,7 +22,7 @@ from structural.shopping.panel import Panel, tally
 from structural.shopping.stage import Derivatives, Stage, add_up, take
 from structural.shopping.tastes import Aisle, Moments
 
-_EXACT_CELLS, _CELLS_PER_PURCHASE = 2**25, 10
+_EXACT_CELLS, _CELLS_PER_PURCHASE = 2**23, 6
 
 
 class Visits(NamedTuple):

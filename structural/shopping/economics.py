@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 Values = Mapping[str, Any]
 # Terms whose sum is a table by column and user. Each pairs `[..., column, width]` with `[..., user, width]`.
 Terms = list[tuple[Any, Any]]
-ABSENT, MIN_PRESENCE = -1e30, 1e-6
+ABSENT = -1e30
 
 
 class Choice(NamedTuple):
@@ -41,7 +41,7 @@ def choose(utility: Any, available: Any) -> Choice:
 def reference_value(taste: Any, presence: Any) -> Any:
     """The inclusive value at mean prices, with each item counted for the part of the time that it is on offer."""
     xp = taste.__array_namespace__()
-    return choose(taste + xp.log(xp.maximum(presence, MIN_PRESENCE))[..., None], presence[..., None] >= 0).inclusive
+    return choose(taste + xp.log(xp.maximum(presence, 1e-6))[..., None], presence[..., None] >= 0).inclusive
 
 
 def purchase_odds(appeal: Any, nesting: Any, inclusive: Any) -> Any:

@@ -1,9 +1,10 @@
 """Which item is chosen, and when, as a row-wise objective.
 
 People who like an item, or who watch prices, come to the category when it is on deal. Fitting choices alone would
-credit their tastes to the deal, and overstate sensitivity. So each user's timing is part of this stage, given how often
-they buy: the category stage's likelihood, with the user's intercept set to their own rate. Its sum over the user's
-trips is estimated at every step from one random trip for each purchase.
+credit their tastes to the deal, and overstate sensitivity. So at every step each purchase is matched with a random trip
+of the same user. If that one bought nothing in the category, the chance that the purchase fell on the trip it did is
+`logistic(difference in the category stage's log-odds)`, from which the user's own appeal drops out. Counted twice, this
+has the category stage's slope and curvature to first order.
 
 The residual is kept only where a user has bought in the category. Elsewhere the data say nothing, so its guide is its
 prior and adds nothing to the bound.
@@ -40,8 +41,7 @@ class Purchases(NamedTuple):
         chosen: One more than the place of the item that was bought; 0 if it is on another shelf.
         purchase: From 1; 0 marks padding.
         first_trip, trips: Where the user's trips stand in `trip_periods`.
-        stands_for: The user's trips per purchase in the category.
-        odds: The log-odds of the user's own rate of buying in it.
+        bought: By trip, one bit for each shelf, set if its category was bought.
         mean_prices: By pair and place, the mean price term at the pair's purchases.
     """
 
@@ -55,8 +55,7 @@ class Purchases(NamedTuple):
     purchase: Any
     first_trip: Any
     trips: Any
-    stands_for: Any
-    odds: Any
+    bought: Any
     mean_prices: Any
 
 
@@ -67,7 +66,6 @@ class Offers(NamedTuple):
     closed: Any
     controls: Any
     items: Any
-    presence: Any
     category_of_item: Any
     attributes: Any
     affinity: Any
@@ -111,7 +109,7 @@ class ItemStage(Stage):
         shift = arrays.closed + sum(
             (controls * slopes[:, at]).reshape(-1, width) for at, controls in enumerate(arrays.controls)
         )
-        period = take(values["timing_period"].T + values["timing_level"], category).T.ravel()
+        period = take(values["timing_period"].T, category).T.ravel()
         nesting = (
             take(values["lambda"][:, 0], category) if self.structure.nested else jnp.ones(len(category), jnp.float32)
         )
@@ -130,8 +128,11 @@ class ItemStage(Stage):
     def likelihood(self, total: Any, others: Others, records: Purchases, arrays: Offers, noise: Noise) -> Derivatives:
         count, real = len(arrays.items), records.purchase > 0
         luck = noise.uniform(records.purchase.shape)
-        trip = ((take(luck, records.purchase) if self.split else luck) * records.trips).astype(jnp.int32)
-        elsewhen = take(records.trip_periods, records.first_trip + trip) * count + records.shelf
+        trip = records.first_trip + ((take(luck, records.purchase) if self.split else luck) * records.trips).astype(
+            jnp.int32
+        )
+        elsewhen = take(records.trip_periods, trip) * count + records.shelf
+        bits = take(records.bought.ravel(), trip * records.bought.shape[1] + records.shelf // 8)
         taste, sensitivity = take(total, records.pair), take(others.sensitivity, records.pair)
 
         def visit(offer: Any) -> tuple[Any, Any, Any]:
@@ -141,30 +142,28 @@ class ItemStage(Stage):
             return price, weights * (real[:, None] / sums), jnp.log(sums[:, 0])
 
         (price, shares, inclusive), (other_price, other_shares, other_inclusive) = map(visit, (records.offer, elsewhen))
-        usual = _exp(total) * take(arrays.presence, records.pairs % count)
-        usual_sums = self._sums(usual, records.sets)
-        reference, nesting = take(jnp.log(usual_sums[:, 0]), records.pair), take(others.nesting, records.shelf)
-        offered = real & (other_inclusive > 10 - _MAX_UTILITY)
-        lift, other_lift = inclusive - reference, other_inclusive - reference
-        odds = records.odds + take(others.period, records.offer) + nesting * lift
-        other_odds = records.odds + take(others.period, elsewhen) + nesting * other_lift
-        trips = records.stands_for * offered
-        expected = trips * jax.nn.sigmoid(other_odds)
+        nesting, lift = take(others.nesting, records.shelf), inclusive - other_inclusive
+        odds = take(others.period, records.offer) - take(others.period, elsewhen) + nesting * lift
+        matched = 2 * (real & (other_inclusive > 10 - _MAX_UTILITY) & ((bits >> records.shelf % 8) & 1 == 0)).astype(
+            total.dtype
+        )
+        surprise = matched * jax.nn.sigmoid(-odds)
 
         chosen = records.chosen[:, None] == jnp.arange(1, shares.shape[1] + 1, dtype=records.chosen.dtype)
         once = (records.chosen > 0).astype(total.dtype)
         choice = jnp.log(jnp.maximum(jnp.where(chosen, shares, 0).sum(axis=1), 1e-30))
-        value = (once * (choice + odds - trips * jax.nn.softplus(other_odds))).sum()
-        here, there = chosen - (1 - nesting[:, None]) * shares, -(nesting * expected)[:, None] * other_shares
-        parts = (here + there, -here * price - there * other_price, shares * (1 - shares), nesting * (real - expected))
-        by_taste, by_sensitivity, curvature, by_reference = (add_up(part, records.pair, len(total)) for part in parts)
-        slopes = Others(
-            by_sensitivity,
-            add_up(here, records.offer, len(others.shift)) + add_up(there, elsewhen, len(others.shift)),
-            add_up(once, records.offer, len(others.shift)) - add_up(once * expected, elsewhen, len(others.shift)),
-            add_up(once * (lift - expected * other_lift), records.shelf, count),
-        )
-        return Derivatives(value, by_taste - usual * (by_reference[:, None] / usual_sums), slopes, curvature)
+        value = (once * (choice + matched * jax.nn.log_sigmoid(odds))).sum()
+        pull = (nesting * surprise)[:, None]
+        here, there = chosen - (1 - pull) * shares, -pull * other_shares
+        parts = (here + there, -here * price - there * other_price, shares * (1 - shares))
+        by_taste, by_sensitivity, curvature = (add_up(part, records.pair, len(total)) for part in parts)
+
+        def by_offer(own: Any, other: Any) -> Any:
+            return add_up(own, records.offer, len(others.shift)).at[elsewhen].add(other, mode="promise_in_bounds")
+
+        by_nesting = add_up(once * surprise * lift, records.shelf, count)
+        slopes = Others(by_sensitivity, by_offer(here, there), by_offer(once * surprise, -once * surprise), by_nesting)
+        return Derivatives(value, by_taste, slopes, curvature)
 
     def _sums(self, values: Any, groups: Any) -> Any:
         """Over the places of each row's whole category."""
@@ -184,9 +183,6 @@ def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarra
         np.where(available, 0, economics.ABSENT).astype(np.float32).reshape(-1, width),
         inputs.controls[:, :, places],
         np.maximum(shelves.items, 0),
-        np.where(shelves.items < 0, 0, np.maximum(design.presence[shelves.items], economics.MIN_PRESENCE)).astype(
-            np.float32
-        ),
         design.category_of_item.astype(np.int32),
         design.attributes.astype(np.float32),
         affinity,
@@ -199,7 +195,10 @@ def purchase_blocks(inputs: Inputs, shelves: Shelves, members: np.ndarray) -> tu
     starts, visits = (
         np.searchsorted(users, np.arange(len(panel.users) + 1)) for users in (panel.purchase_user, panel.occasion_user)
     )
-    chances, price_term = panel.trips_offered(), inputs.price_term[:, shelves.items.ravel()].reshape(-1, width)
+    price_term = inputs.price_term[:, shelves.items.ravel()].reshape(-1, width)
+    # Trips of one occasion are alike, so its purchases in a category may as well be on the first of them.
+    keys = panel.purchase_occasion.astype(np.int64) * len(panel.categories) + panel.purchase_category
+    nth_trip = np.arange(len(keys)) - np.searchsorted(keys, keys)
 
     def block(users: np.ndarray) -> Purchases:
         rows, slot = rows_of(users, starts)
@@ -221,11 +220,18 @@ def purchase_blocks(inputs: Inputs, shelves: Shelves, members: np.ndarray) -> tu
             *(pair, shelf, offer, np.where(own_shelf == shelf, place + 1, 0)),
             *(purchase + 1, (np.cumsum(trips) - trips)[slot]),
         )
-        missed = np.maximum(chances[users[slot], panel.purchase_category[rows]] - bought[pair], 0.01)
-        real = (trips[slot], trips[slot] / bought[pair], np.log(bought[pair] / missed))
+        first = np.cumsum(panel.occasion_trips[occasions]) - panel.occasion_trips[occasions]
+        order = np.argsort(occasions)
+        own = order[np.searchsorted(occasions, panel.purchase_occasion[rows], sorter=order)]
+        marks = np.zeros((int(trips.sum()), count), bool)
+        marks[first[own] + nth_trip[rows], shelf] = True
         means = sparse.csr_array((1 / bought[pair], (pair, offer)), (len(pairs), len(price_term))) @ price_term
-        columns = [part.astype(kind) for parts, kind in ((whole, np.int32), (real, np.float32)) for part in parts]
-        return Purchases(*columns, means.astype(np.float16))
+        columns = (
+            trips[slot].astype(np.float32),
+            np.packbits(marks, axis=1, bitorder="little"),
+            means.astype(np.float16),
+        )
+        return Purchases(*(part.astype(np.int32) for part in whole), *columns)
 
     blocks = [block(users) for users in members]
     return padded(blocks), [len(own.pairs) for own in blocks]

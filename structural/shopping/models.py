@@ -19,8 +19,9 @@ from structural.shopping.design import Catalogue, Design
 from structural.shopping.fits import ShoppingFit
 from structural.shopping.poisson import PoissonFactorization, PoissonFit
 from structural.shopping.program import ModelData, sample_posterior, shopping_model
+from structural.shopping.runs import Earlier
 from structural.shopping.structure import Structure
-from structural.shopping.variational import Earlier, Problem
+from structural.shopping.variational import Problem
 from structural.storable import storable
 
 _AT_BOUND = 0.95

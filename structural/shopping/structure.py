@@ -76,12 +76,9 @@ class Structure:
             Table("period_effect", "period", 1, start=0.1),
         )
 
-    def timing_tables(self, categories: int) -> tuple[Table, ...]:
-        """The item stage's stand-ins for the tables of the category stage. They are discarded after it."""
-        return (
-            Table("timing_level", "category", 1, "standard"),
-            Table("timing_period", "period", categories, start=0.1),
-        )
+    def timing_table(self, categories: int) -> Table:
+        """The item stage's own period effects, which are discarded after it."""
+        return Table("timing_period", "period", categories, start=0.1)
 
     def wide_tables(self, items: int, categories: int) -> tuple[Table, Table, Table]:
         """The tables whose width depends on the catalogue: the two residuals and the period effects by category."""
@@ -95,7 +92,7 @@ class Structure:
         """The defaults follow the scale of the controls; nothing else has units."""
         tables = [
             table
-            for table in (*self.item_tables, *self.category_tables, *self.wide_tables(1, 1), *self.timing_tables(1))
+            for table in (*self.item_tables, *self.category_tables, *self.wide_tables(1, 1), self.timing_table(1))
             if table.width
         ]
         own = {

@@ -1,17 +1,16 @@
 """Fit the item stage, then the category stage at the inclusive values that it implies."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 from numpyro.distributions import biject_to
 
-from structural.inference.rowwise import Normal, Optimiser, Schedule, Solution, user_blocks
+from structural.inference.rowwise import user_blocks
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
@@ -22,13 +21,15 @@ from structural.shopping.design import Design, Inputs
 from structural.shopping.item_stage import ItemStage, Purchases, offers, purchase_blocks
 from structural.shopping.posterior import Draws, Marginals, Posterior, ResidualGuides, Sampler
 from structural.shopping.residuals import Residuals
-from structural.shopping.stage import Block, Common, Shared, Stage
+from structural.shopping.runs import Earlier, Run
+from structural.shopping.stage import Shared
 from structural.shopping.structure import Structure
 from structural.shopping.tastes import Affinity, Aisle
 
-# Entries in the largest array of a step, and the gain per purchase below which the bound has stopped rising.
-_BLOCK_CELLS, _TOLERANCE = 2**20, 1e-3
-_MAX_EPOCHS, _LIFT_DRAWS = 2000, 2
+# Entries in a step's typical array. Beyond this its scratch memory passes 32 MB, which glibc maps afresh at every call.
+_BLOCK_CELLS = 300_000
+# Users' own appeal soaks up most of the noise in their inclusive values, so a mirrored pair of draws is enough.
+_LIFT_DRAWS = 2
 
 
 class StageFit(NamedTuple):
@@ -38,32 +39,6 @@ class StageFit(NamedTuple):
     guides: dict[str, Any]
     trace: pd.DataFrame
     findings: list[Finding]
-
-
-class Earlier(NamedTuple):
-    """A fit whose tables of items, categories and periods are kept. `periods` are the new data's rows in it, or -1."""
-
-    posterior: Posterior
-    guides: dict[str, Any]
-    periods: np.ndarray
-
-    def shared(self, stage: str) -> Shared:
-        guides = {axis: Normal(*parts) for axis, parts in self.guides[stage]["guides"].items()}
-        if "period" in guides:
-            guides["period"] = Normal(*(self._by_period(part, 0) for part in guides["period"]))
-        return Shared(guides, self.guides[stage]["log_scales"])
-
-    def joined(self, own: Posterior, by_user: Collection[str]) -> Posterior:
-        tables = self.posterior.tables | {name: own.tables[name] for name in by_user if name in own.tables}
-        for name in ("period_effect", "category_period"):
-            table, scale = tables[name], self.posterior.scales[name].item()
-            tables[name] = Marginals(self._by_period(table.loc, 0), self._by_period(table.scale, scale))
-        slopes = self.posterior.period_slopes
-        slopes = None if slopes is None else self._by_period(slopes, slopes.mean(axis=0))
-        return dataclasses.replace(self.posterior, tables=tables, period_slopes=slopes)
-
-    def _by_period(self, values: np.ndarray, new: Any) -> np.ndarray:
-        return np.where(self.periods[:, None] < 0, new, values[self.periods])
 
 
 @dataclass(frozen=True)
@@ -97,21 +72,19 @@ class Problem:
             2.2 * sum(pairs) * width * structure.residual, what, "Use narrower categories, or residual=False."
         )
         residual = structure.wide_tables(len(panel.items), len(spans))[0]
-        timing = structure.timing_tables(len(spans))
+        timing = structure.timing_table(len(spans))
         stage = ItemStage(
-            (*structure.item_tables, *timing), residual, self._sizes(members), structure, bool(spans.max() > 1)
+            (*structure.item_tables, timing), residual, self._sizes(members), structure, bool(spans.max() > 1)
         )
         arrays = offers(self.design, self.inputs, shelves, None if self.affinity is None else self.affinity.items)
-        run = _Run(self, stage, members, records, arrays, (len(records[0].pairs), width), frozen, rng)
+        run = Run(self, stage, members, records, arrays, (len(records[0].pairs), width), frozen, rng)
         if frozen is None:
             run.start(
                 starts.item_starts(panel, structure.factors, rng)
                 | starts.price_starts(self.inputs, structure.price_factors, rng)
             )
         solution = run.solve("The item stage")
-        tables, scales = (
-            {name: part[name] for name in part if name not in [t.name for t in timing]} for part in run.tables(solution)
-        )
+        tables, scales = ({name: part[name] for name in part if name != timing.name} for part in run.tables(solution))
         if structure.residual:
             tables["residual"] = _item_residuals(solution.settled, records, pairs, members, shelves)
         tables |= self._price_draws(tables, scales, rng)
@@ -129,7 +102,7 @@ class Problem:
             self.settings.progress,
         )
         loads = np.bincount(panel.occasion_user[occasions], minlength=len(panel.users))
-        members = user_blocks(loads, found.lift.size / _BLOCK_CELLS)
+        members = user_blocks(loads, found.lift.size / _BLOCK_CELLS / 2)
         records = visit_blocks(panel, found, members)
         _, residual, by_period = structure.wide_tables(len(panel.items), len(panel.categories))
         stage = CategoryStage((*structure.category_tables, by_period), residual, self._sizes(members), len(members))
@@ -141,7 +114,7 @@ class Problem:
         totals = found.totals._replace(
             nesting=nesting, affinity=None if self.affinity is None else self.affinity.categories
         )
-        run = _Run(self, stage, members, records, totals, records[0].bought.shape, frozen, rng)
+        run = Run(self, stage, members, records, totals, records[0].bought.shape, frozen, rng)
         if frozen is None:
             run.start(starts.category_starts(found.bought, panel.user_trips, structure.category_factors, rng))
         solution = run.solve("The category stage")
@@ -209,75 +182,6 @@ class Problem:
         draws = corrections.nesting_draws(centre, information, self.priors["lambda"], self.count, rng)
         changed = {"lambda": Draws(draws[..., None].astype(np.float32))}
         return dataclasses.replace(posterior, tables=tables | changed, period_slopes=slopes.astype(np.float32))
-
-
-class _Run:
-    """One stage's blocks and starting values. Making it starts the compilation."""
-
-    def __init__(
-        self,
-        problem: Problem,
-        stage: Stage,
-        members: np.ndarray,
-        records: Sequence[Any],
-        arrays: Any,
-        residual_shape: tuple[int, ...],
-        frozen: Shared | None,
-        rng: np.random.Generator,
-    ) -> None:
-        self._problem, self._stage, self._members, self._rng, self._is_frozen = (
-            problem,
-            stage,
-            members,
-            rng,
-            frozen is not None,
-        )
-        known = {
-            "one": np.ones((len(problem.inputs.user_rows), 1), np.float32),
-            "demographics": problem.inputs.demographics,
-        }
-        if problem.affinity is not None:
-            known["user_affinity"] = problem.affinity.users[problem.inputs.user_rows]
-        self._blocks = [
-            Block({name: values[users] for name, values in known.items()}, own)
-            for users, own in zip(members, records, strict=True)
-        ]
-        self._shared = stage.first_shared() if frozen is None else frozen
-        self._rows = [stage.first_rows() for _ in members]
-        self._settled = Residuals.first(residual_shape) if stage.residual.width else None
-        common = Common(jax.tree.map(np.float32, problem.priors), np.float32(1 / len(members)), arrays)
-        self._optimiser = Optimiser(stage, self._shared, self._rows[0], self._settled, self._blocks[0], common)
-
-    def start(self, values: dict[str, np.ndarray]) -> None:
-        for axis, group in self._stage.groups.items():
-            for name, columns in group.columns.items():
-                if name in values and axis == "user":
-                    for guide, users in zip(self._rows, self._members, strict=True):
-                        guide.loc[:, columns] = values[name][users]
-                elif name in values:
-                    self._shared.guides[axis].loc[:, columns] = values[name]
-
-    def solve(self, description: str) -> Solution:
-        settings, purchases = self._problem.settings, len(self._problem.inputs.panel.purchase_item)
-        schedule = Schedule(_TOLERANCE * purchases, settings.max_steps or _MAX_EPOCHS, learn_shared=not self._is_frozen)
-        settled = [self._settled] * len(self._blocks)
-        return self._optimiser.run(
-            self._rows, settled, self._blocks, schedule, self._rng, description, settings.progress
-        )
-
-    def tables(self, solution: Solution) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """The guides on the scale of the tables' values, and the learned prior scales."""
-        users = Normal(*(by_user([guide[part] for guide in solution.rows], self._members) for part in (0, 1)))
-        scales = {
-            name: np.exp(solution.shared.log_scales[place])[None, None] for name, place in self._stage.places.items()
-        }
-        tables = {}
-        for axis, group in self._stage.groups.items():
-            guide = solution.shared.guides.get(axis, users)
-            for table, columns in zip(group.tables, group.columns.values(), strict=True):
-                unit = scales[table.name][0] if table.scales else np.float32(table.unit)
-                tables[table.name] = Marginals(unit * guide.loc[:, columns], unit * np.exp(guide.log_scale[:, columns]))
-        return tables, scales
 
 
 def _item_residuals(
