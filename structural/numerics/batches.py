@@ -39,7 +39,7 @@ def steps_per_call(seconds_per_step: float, buffers: Any) -> int:
 
 
 def first_rows(buffers: Any, count: int) -> Any:
-    return jax.tree.map(lambda buffer: np.asarray(buffer)[:count], buffers)
+    return jax.tree.map(lambda buffer: np.asarray(buffer)[:count].copy(), buffers)
 
 
 def concatenate(parts: list[Any], axis: int = 0) -> Any:
