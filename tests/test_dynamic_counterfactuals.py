@@ -115,6 +115,20 @@ def test_a_finite_life_with_two_types_adds_up_by_hand():
     assert out.summary().loc[("subsidy_cost", "all"), "change"] == pytest.approx(cost)
 
 
+def test_units_that_join_a_finite_horizon_late_count_from_their_own_first_period():
+    model = machine(horizon=6)
+    table = model.simulate(TRUTH, 300)
+    table = table[table["period"] >= np.where(table["unit"] == 0, 0, 2 + table["unit"] % 2)]
+    fit = model.fit(panel(table), "mle")
+    point, firsts = fit.summary()["estimate"], table.groupby("unit").first()
+    where = pd.MultiIndex.from_frame(firsts[["period", "wear", "price"]])
+    was, now = (model.solve(point - [0, 0, cut]).values()["value"][where].sum() for cut in (0, 1))
+    change = cf.evaluate(fit, SUBSIDY, draws=0).summary()["change"]["consumer_surplus", "all"]
+    assert change == pytest.approx((now - was) / ((1 - 0.9 ** (6 - firsts["period"])) / 0.1).sum())
+    periods = fit.simulate(500).groupby("unit")["period"]
+    assert periods.min().mean() == pytest.approx(2.5, abs=0.15) and (periods.max() == 5).all()
+
+
 def test_with_exit_for_good_the_change_finds_firms_still_alive():
     model = dynamic.DynamicChoice(
         lambda p, state: {"stay": p["profit"], "exit": 0.0},
@@ -127,7 +141,11 @@ def test_with_exit_for_good_the_change_finds_firms_still_alive():
     )
     out = cf.evaluate(model.solve({"profit": -0.1}), cf.ParameterChange(by={"profit": 0.2}))
     assert out.summary().loc[("consumer_surplus", "all"), "change"] > 0.05
-    assert "for good" in out.diagnostics() and out.path().loc[("baseline", 0), "share of stay"] > 0.5
+    stay = out.path().loc[("baseline", 0), "share of stay"]
+    assert out.summary().loc[("share", "stay"), "baseline"] == pytest.approx(0.1 * stay / (1 - 0.9 * stay))
+    assert "for good" in repr(out)
+    with pytest.raises(DataError, match="for good"):
+        model.solve({"profit": -0.1}).demand_curve("profit", [0, 1])
 
 
 def test_an_outcome_survives_saving_and_repeats(fit, tmp_path):

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from conftest import compilations
 from dynamic_cases import (
+    PRICES,
     bus_data,
     normal_priors,
 )
@@ -68,6 +69,23 @@ def test_a_move_that_given_transitions_rule_out(steps):
     data = bus_data(TABLE.assign(steps=steps), increment=steps and "steps")
     with pytest.raises(DataError, match=r"impossible: the first is from state 2 to 0 after action 'replace'"):
         dynamic.BusEngine(increments={1: 1.0}).fit(data, "mle")
+
+
+def test_a_replacement_that_resets_nothing_is_caught():
+    table = pd.DataFrame(
+        {"bus": 1, "month": range(150), "state": np.arange(150) // 2, "decision": np.arange(150) == 80}
+    )
+    with pytest.raises(DataError, match=r"moves 40 steps.*\(1, 81\)"):
+        dynamic.BusEngine().fit(bus_data(table), "mle")
+
+
+def test_a_labelled_matrix_is_read_by_its_labels():
+    levels = ["low", "mid", "high"]
+    table = pd.DataFrame(PRICES, levels, levels).sort_index().sort_index(axis=1, ascending=False)
+    chain = general(table, states=levels, actions=2).specify(None)[0].chain
+    np.testing.assert_allclose(chain.weights[chain.row_of[0]], PRICES)
+    with pytest.raises(DataError, match="not the states"):
+        general(table, states=3, actions=2).specify(None)
 
 
 def test_increments_out_of_the_row_are_caught():

@@ -100,4 +100,4 @@ def _backwards(chain: Chain, agent: Agent, followed: Array | None) -> Behaviour:
             values += (jnp.exp(now[1]) * chain.available * (log_policy - now[1])).sum(axis=0)
         return values, Behaviour(values, policy, log_policy)
 
-    return lax.scan(step, agent.terminal, (agent.utility, followed), reverse=True)[1]
+    return lax.scan(step, jnp.asarray(agent.terminal), (agent.utility, followed), reverse=True)[1]

@@ -59,7 +59,7 @@ class BusEngine(DynamicModel):
     def __post_init__(self) -> None:
         require_count("states", self.states, 2)
         require_one_of("cost", self.cost, _POWERS)
-        if not isinstance(self.scale, int | float) or not 0 < self.scale < np.inf:
+        if not isinstance(self.scale, int | float | np.number) or not 0 < self.scale < np.inf:
             raise DataError(f"scale= must be a positive number, not {self.scale!r}.")
         if self.increments is not None:
             steps_and_probabilities(self.increments)

@@ -71,7 +71,7 @@ class Chain(NamedTuple):
                 return np.bincount(slots[:-1], values, slots[-1]).astype(values.dtype).reshape(width, count)
 
             arrays = [None, *jax.tree.map(table, arrays[1:])]
-            links = links._replace(entries=slots.astype(np.int32)[links.entries])  # type: ignore[arg-type]
+            links = links._replace(entries=slots.astype(np.int32)[links.entries])
         return cls._make([available, rows.row_of, *arrays, Length(count), links])
 
     @property

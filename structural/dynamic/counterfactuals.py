@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, NamedTuple
 
 import jax
@@ -25,35 +26,37 @@ from structural.results.result import Finding
 _PERIODS = 120
 
 
-class Population(NamedTuple):
-    """`mass[type, state]` sums to one for each type. `period` is where it stands within a finite horizon."""
-
-    mass: np.ndarray
-    period: int = 0
-
-
 @dataclass(frozen=True)
 class _Question:
     payoffs: Payoffs
     first: int
     periods: int
-    from_steady_state: bool
-    has_subsidy: bool
+
+
+class _Draw(NamedTuple):
+    """`unpaid` are the values without any subsidy. With an infinite horizon, units begin at `start[type, state]`."""
+
+    values: Values
+    unpaid: Values
+    start: Any
+    settles_first: Any
 
 
 class _World(NamedTuple):
     """Means over one type's units. Columns are the actions' shares, then the numeric state variables."""
 
     lasting: Float[Array, " column"]
+    discounted: Float[Array, " column"]
     path: Float[Array, "period column"]
     surplus: Array
     subsidy: Array
+    start: Any = None
 
 
 def evaluate(
     specification: Specification,
     payoffs: Payoffs,
-    population: Population,
+    population: np.ndarray,
     scenarios: Sequence[Any],
     draws: Values,
     fit_problems: tuple[Finding, ...],
@@ -63,27 +66,29 @@ def evaluate(
     start: str | None,
     progress: bool,
 ) -> DynamicOutcome:
+    """`population[type, period, state]` is where units begin, and sums to one for each type."""
     changed, after, unsubsidised = apply(specification, scenarios, draws)
-    left = None if specification.periods is None else len(specification.periods) - population.period
+    first = int(population.any(axis=(0, 2)).argmax())
+    left = None if specification.periods is None else len(specification.periods) - first
     periods = (left or _PERIODS) if periods is None else periods
     require_count("periods", periods, 1)
     require_one_of("start", start, (None, "data") if left else (None, "steady", "data"))
-    classes, passing = closed_classes(changed)
-    is_passing = not left and population.mass[:, closed_classes(specification)[1]].sum(axis=1).max() > 0.1
+    is_passing = not left and long_run_of(specification, population)[1]
     is_steady = start == "steady" or (start is None and not left and not is_passing)
-    has_subsidy = any(getattr(scenario, "subsidy", False) for scenario in scenarios)
-    question = _Question(payoffs, population.period, min(periods, left or periods), is_steady, has_subsidy)
+    question = _Question(payoffs, first, min(periods, left or periods))
     columns = np.array(list(specification.grid.numeric_columns.values())).reshape(-1, specification.grid.size)
-    shared = (specification.chain, changed.chain, population.mass, columns)
-    unit = money_per_util(specification, draws, money)
-    raw = map_draws(
-        _both_worlds, question, (draws, after, unsubsidised), shared, description="Solving", progress=progress
-    )
-    ends = not left and population.mass[:, passing].sum(axis=1).max() > 0.1
+    unit, count = money_per_util(specification, draws, money), len(draws[SHARES])
+
+    def solve(name: str, chain: Chain, draw: _Draw) -> _World:
+        return map_draws(_world, question, draw, (chain, population, columns), description=name, progress=progress)
+
+    begin = None if left else np.broadcast_to(population[:, 0], (count, *population[:, 0].shape))
+    old = solve("Baseline", specification.chain, _Draw(draws, draws, begin, np.full(count, is_steady)))
+    new = solve("Counterfactual", changed.chain, _Draw(after, unsubsidised, old.start, np.zeros(count, bool)))
+    raw = {name: np.stack([getattr(old, name), getattr(new, name)], axis=2) for name in _World._fields[:-1]}
+    classes, ends = (1, False) if left else long_run_of(changed, population)
     is_fixed = _is_fixed_shift(payoffs, specification, draws, after)
-    context = Context(
-        specification, tuple(scenarios), draws, after, population.period, is_steady, classes, ends, is_fixed
-    )
+    context = Context(specification, tuple(scenarios), draws, after, first, is_steady, classes, ends, is_fixed)
     return collect(raw, context, unit, fit_problems)
 
 
@@ -114,16 +119,16 @@ def money_per_util(specification: Specification, draws: Values, money: Any) -> n
     given = money if isinstance(money, Mapping) else {money: 1.0}
     (name, amount), *others = given.items() or [(None, None)]
     require_one_of("money", name, [own for own, shape in specification.layout.shapes if not shape])
-    if others or not isinstance(amount, int | float) or not 0 < amount < np.inf:
+    if others or not isinstance(amount, Real) or not 0 < float(amount) < np.inf:
         raise DataError(f"money= takes one parameter and its positive worth, as in {{{name!r}: 4000}}.")
     utility = draws[str(name)].reshape(len(draws[SHARES]), -1)
     if (np.minimum((utility <= 0).mean(axis=0), (utility >= 0).mean(axis=0)) > 0.005).any():
         raise DataError(f"The sign of {name!r} is uncertain, so it gives no scale for money. Leave money= out.")
-    return amount / np.abs(utility)
+    return float(amount) / np.abs(utility)
 
 
-def closed_classes(specification: Specification) -> tuple[int, np.ndarray]:
-    """How many sets of states are never left once entered, and which states lie outside them all."""
+def long_run_of(specification: Specification, population: np.ndarray) -> tuple[int, bool]:
+    """How many sets of states are never left once entered, and whether over a tenth of the units are outside them."""
     rows, available, size = specification.rows, specification.available, specification.grid.size
     origins = np.append(np.nonzero(available)[1], size + rows.owners)
     ends = np.append(size + rows.row_of[available], rows.targets)
@@ -131,7 +136,7 @@ def closed_classes(specification: Specification) -> tuple[int, np.ndarray]:
     graph = sparse.csr_array((np.ones(origins.size, bool), (origins, ends)), (nodes, nodes))
     count, labels = connected_components(graph, connection="strong")
     is_left = np.bincount(labels[origins[labels[origins] != labels[ends]]], minlength=count) > 0
-    return int((~is_left).sum()), is_left[labels[:size]]
+    return int((~is_left).sum()), bool((population[:, 0] @ is_left[labels[:size]]).max() > 0.1)
 
 
 def _is_fixed_shift(payoffs: Payoffs, specification: Specification, before: Values, after: Values) -> bool:
@@ -148,31 +153,19 @@ def _is_fixed_shift(payoffs: Payoffs, specification: Specification, before: Valu
     return bool(np.allclose(found[1] - found[0], found[3] - found[2], rtol=1e-7, atol=1e-10 * np.abs(found).max()))
 
 
-def _both_worlds(question: _Question, draw: tuple[Values, Values, Values], shared: Any) -> dict[str, Array]:
-    """Each field of `_World`, by type and world."""
-    (before, after, unsubsidised), (old_chain, new_chain, mass, columns), payoffs = draw, shared, question.payoffs
-    old_moves, new_moves = old_chain.moves(before[MOVES]), new_chain.moves(after[MOVES])
+def _world(question: _Question, draw: _Draw, shared: tuple[Chain, Array, Array]) -> _World:
+    """By type. Both worlds use this one program, unless their transitions differ in shape."""
+    (chain, population, columns), payoffs = shared, question.payoffs
+    moves = chain.moves(draw.values[MOVES])
 
-    def one_type(kind: Any) -> dict[str, Array]:
-        old = payoffs.agent(before, kind, old_chain.available, old_moves)
-        new = payoffs.agent(after, kind, new_chain.available, new_moves)
-        unpaid = payoffs.agent(unsubsidised, kind, new_chain.available, new_moves) if question.has_subsidy else None
-        was = bellman.solve(old_chain, old, jnp.zeros(old_chain.size))
-        now = bellman.solve(new_chain, new, was.values[0])
-        if old.terminal is not None:
-            worlds = [
-                _over_a_life(question, old_chain, old, was, None, mass[kind], columns),
-                _over_a_life(question, new_chain, new, now, unpaid, mass[kind], columns),
-            ]
-        else:
-            steady = long_run(old_chain, old_moves, was.policy[0], mass[kind])
-            start = steady if question.from_steady_state else mass[kind]
-            ends = long_run(new_chain, new_moves, now.policy[0], start)
-            worlds = [
-                _for_ever(question, old_chain, old, was, None, (start, steady), columns),
-                _for_ever(question, new_chain, new, now, unpaid, (start, ends), columns),
-            ]
-        return jax.tree.map(lambda *pair: jnp.stack(pair), *worlds)._asdict()
+    def one_type(kind: Any) -> _World:
+        agent, unpaid = (payoffs.agent(values, kind, chain.available, moves) for values in (draw.values, draw.unpaid))
+        behaviour = bellman.solve(chain, agent, jnp.zeros(chain.size))
+        if agent.terminal is not None:
+            return _over_a_life(question, chain, agent, behaviour, unpaid, population[kind], columns)
+        steady = long_run(chain, moves, behaviour.policy[0], draw.start[kind])
+        start = jnp.where(draw.settles_first, steady, draw.start[kind])
+        return _for_ever(question, chain, agent, behaviour, unpaid, (start, steady), columns)
 
     return payoffs.over_types(one_type)
 
@@ -186,24 +179,21 @@ def _for_ever(
     chain: Chain,
     agent: bellman.Agent,
     behaviour: bellman.Behaviour,
-    unpaid: bellman.Agent | None,
+    unpaid: bellman.Agent,
     masses: tuple[Array, Array],
     columns: Array,
 ) -> _World:
     (start, steady), policy, discount = masses, behaviour.policy[0], agent.discount
 
-    def per_period(relative: Array) -> Array:
-        return (1 - discount) * start @ relative + discount * relative[0]
-
     def step(mass: Array, _: None) -> tuple[Array, Array]:
         return chain.advance(agent.moves, policy * mass), _means(policy, mass, columns)
 
-    subsidy = jnp.zeros(())
-    if unpaid is not None:
-        paid = (policy * (agent.utility - unpaid.utility)).sum(axis=0)
-        subsidy = per_period(System.of(chain, agent.moves, policy, discount).invert(paid))
+    system, is_first = System.of(chain, agent.moves, policy, discount), np.arange(chain.size) == 0
+    occupancy = system.invert((1 - discount) * start + discount * is_first, transposed=True)
+    subsidy = (policy * (agent.utility - unpaid.utility)).sum(axis=0) @ occupancy
+    surplus = (1 - discount) * start @ behaviour.values[0] + discount * behaviour.values[0, 0]
     path = jax.lax.scan(step, start, length=question.periods)[1]
-    return _World(_means(policy, steady, columns), path, per_period(behaviour.values[0]), subsidy)
+    return _World(_means(policy, steady, columns), _means(policy, occupancy, columns), path, surplus, subsidy, start)
 
 
 def _over_a_life(
@@ -211,19 +201,28 @@ def _over_a_life(
     chain: Chain,
     agent: bellman.Agent,
     behaviour: bellman.Behaviour,
-    unpaid: bellman.Agent | None,
-    start: Array,
+    unpaid: bellman.Agent,
+    entrants: Float[Array, "period state"],
     columns: Array,
 ) -> _World:
-    unpaid = agent if unpaid is None else unpaid
+    """Each unit meets the change in the period in which it enters, and its present values are taken there."""
 
-    def step(mass: Array, now: tuple[Array, Array]) -> tuple[Array, tuple[Array, Array]]:
-        policy, paid = now
-        return chain.advance(agent.moves, policy * mass), (_means(policy, mass, columns), (policy * paid).sum(0) @ mass)
+    def forwards(mass: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        policy, mass = now[0], mass + now[1]
+        return chain.advance(agent.moves, policy * mass), _means(policy, mass, columns)
 
-    rest = slice(question.first, None)
-    last, (path, paid) = jax.lax.scan(step, start, (behaviour.policy[rest], (agent.utility - unpaid.utility)[rest]))
-    weights = agent.discount ** jnp.arange(paid.size + 1)
-    subsidy = weights @ jnp.append(paid, last @ (jnp.asarray(agent.terminal) - jnp.asarray(unpaid.terminal)))
-    surplus, annuity = start @ behaviour.values[question.first], weights[:-1].sum()
-    return _World(path.mean(axis=0), path[: question.periods], surplus / annuity, subsidy / annuity)
+    def backwards(future: tuple[Array, Array], now: tuple[Array, Array]) -> tuple[Any, Any]:
+        (cost, annuity), (policy, paid) = future, now
+        cost = (policy * (paid + agent.discount * chain.expect(agent.moves, cost))).sum(axis=0)
+        return ((cost, 1 + agent.discount * annuity),) * 2
+
+    totals = jax.lax.scan(forwards, jnp.zeros(chain.size), (behaviour.policy, entrants))[1]
+    last = (jnp.asarray(agent.terminal) - jnp.asarray(unpaid.terminal), jnp.zeros(()))
+    costs, annuities = jax.lax.scan(backwards, last, (behaviour.policy, agent.utility - unpaid.utility), reverse=True)[
+        1
+    ]
+    present, annuity = jnp.cumsum(entrants.sum(axis=1)), entrants.sum(axis=1) @ annuities
+    shown = slice(question.first, question.first + question.periods)
+    surplus, subsidy = (jnp.vdot(entrants, values) / annuity for values in (behaviour.values, costs))
+    means = totals.sum(axis=0) / present.sum()
+    return _World(means, means, totals[shown] / present[shown, None], surplus, subsidy)

@@ -1,6 +1,7 @@
 """A table whose rows lie along an axis, such as mileage, a price or time, and are plotted as lines."""
 
 from collections.abc import Callable
+from html import escape
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -20,7 +21,7 @@ _MAX_PANELS, _MAX_POINTS = 9, 500
 class Curves(Table):
     """A DataFrame of values at the point estimate. `summary()` and `plot()` add their intervals."""
 
-    _internal_names: ClassVar = [*Table._internal_names, "_axis", "_observed"]
+    _internal_names: ClassVar = [*Table._internal_names, "_axis", "_observed", "note"]
     _internal_names_set: ClassVar = set(_internal_names)
 
     @classmethod
@@ -29,8 +30,14 @@ class Curves(Table):
     ) -> "Curves":
         """`axis` is a level of the index. `observed` holds the counts behind shares that the values should match."""
         curves: Any = cls.of(quantity, values, draws)
-        curves._axis, curves._observed = axis, observed
+        curves._axis, curves._observed, curves.note = axis, observed, ""
         return curves
+
+    def __repr__(self) -> str:
+        return super().__repr__() + f"\nNOTE: {self.note}" * bool(self.note)
+
+    def _repr_html_(self) -> str:
+        return (super()._repr_html_() or "") + f"<p><b>Note:</b> {escape(self.note)}</p>" * bool(self.note)
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row per cell: `estimate`, `std_error`, `lower`, `upper`; for hazards also `observed` and its `count`."""
@@ -68,6 +75,8 @@ class Curves(Table):
         bands = f", with {level:.0%} intervals" * bool((upper > lower).any())
         dots = "; dots are observed shares, sized by count" * (self._observed is not None)
         figure.suptitle(plots.text(self._quantity.replace("_", " ").capitalize()) + bands + dots, fontsize=10)
+        if self.note:
+            figure.supxlabel(self.note, fontsize=8, color=plots.GREY)
         return figure
 
     def _lines(self) -> tuple[dict[str, np.ndarray], str | None]:
@@ -78,6 +87,8 @@ class Curves(Table):
         picks = np.unique(np.linspace(0, len(groups) - 1, len(_COLOURS)).round().astype(int))
         lines = {}
         for key, rows in (groups[pick] for pick in picks):
+            if index[self._axis].dtype.kind in "iuf":
+                rows = rows[np.argsort(index[self._axis].to_numpy()[rows])]
             values = key if isinstance(key, tuple) else (key,)
             words = (
                 f"{n} {v:.4g}" if isinstance(v, float) else f"{n} {v}" for n, v in zip(others, values, strict=True)

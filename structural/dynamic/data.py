@@ -138,7 +138,7 @@ def _by_variable(state: Any) -> Mapping[str, str]:
     names = [state] if isinstance(state, str | int) else state
     if not isinstance(names, Mapping | Sequence) or not names:
         raise DataError(f"state= takes a column's name, a list of names or a dictionary, not {state!r}.")
-    return names if isinstance(names, Mapping) else {str(name): name for name in names}
+    return names if isinstance(names, Mapping) else {str(name): str(name) for name in names}
 
 
 def _increment_columns(increment: Any, variables: list[str]) -> Mapping[str, str]:

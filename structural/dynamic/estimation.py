@@ -1,6 +1,7 @@
 """Hand a dynamic model to the inference engine: nested fixed point, pseudo-likelihood, or posterior."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -11,7 +12,7 @@ from scipy.special import logit
 
 from structural.dynamic.first_stage import FirstStage
 from structural.dynamic.objective import Criterion, Given, Objective, constrain
-from structural.dynamic.parameters import Priors, Values, flatten, sample_parameters
+from structural.dynamic.parameters import DISCOUNT, SHARES, Layout, Priors, Values, flatten, sample_parameters
 from structural.dynamic.program import ModelData, dynamic_model
 from structural.dynamic.specification import Tally
 from structural.dynamic.starts import first_point
@@ -127,6 +128,27 @@ def by_posterior(data: ModelData, tally: Tally, settings: Settings, start: Mappi
     return Estimation(
         estimates, posterior_findings(posterior, estimates, settings) + findings, None, posterior.statistics
     )
+
+
+def identification_findings(layout: Layout, estimates: Estimates, method: str) -> list[Finding]:
+    """Weak identification that leaves the Hessian regular, but the intervals unreliable."""
+    draws, problems = estimates.split(estimates.draws.reshape(-1, estimates.estimate.size)), []
+    if layout.estimates_discount and method not in ("mcmc", "svi"):
+        estimate, error = (estimates.split(part)[DISCOUNT] for part in (estimates.estimate, estimates.std_error))
+        if (np.minimum(estimate, 1 - estimate) < 3 * error).any():
+            problems.append(
+                "The discount factor is within three standard errors of 0 or 1, where its interval and those of the "
+                "other parameters can miss. Fix it, or use method='mcmc'."
+            )
+    for pair in itertools.combinations(range(layout.types), 2):
+        gaps = np.hstack(
+            [np.diff(draws[name][:, pair], axis=1).reshape(len(draws[name]), -1) for name in layout.varying]
+        )
+        if (np.minimum((gaps > 0).mean(axis=0), (gaps < 0).mean(axis=0)) > 0.025).all():
+            problems.append(f"The data do not tell types {pair[0]} and {pair[1]} apart. Use fewer types.")
+    if layout.types > 1 and (np.quantile(draws[SHARES], 0.025, axis=0) < 1e-3).any():
+        problems.append("A type's share may be zero, so its parameters are not pinned down. Use fewer types.")
+    return [Finding(message, problem=True) for message in problems]
 
 
 def _constrainer(prior: Program, priors: Priors, rows: int) -> Callable[[np.ndarray], Values]:

@@ -11,7 +11,6 @@ import xarray as xr
 from scipy.special import logsumexp, softmax
 
 from structural.dynamic import checks
-from structural.dynamic.counterfactuals import Population
 from structural.dynamic.curves import Curves
 from structural.dynamic.data import DecisionData, Panel, panel_of
 from structural.dynamic.parameters import MOVES, SHARES, Values
@@ -73,7 +72,7 @@ class DynamicFit(Fit, Solved):
     def transition_probabilities(self) -> Table:
         """The estimated probability of each move."""
         if not (labels := self.specification.evidence.labels):
-            raise DataError("This model's transitions were given, not estimated.")
+            raise DataError("No transition probability was estimated: all were given, or the moves are certain.")
         index = pd.MultiIndex.from_tuples(labels, names=["variable", "move"])
         table = pd.DataFrame({"probability": self.parameter_draws(0)[MOVES][0]}, index)
         return Table.of(
@@ -133,13 +132,13 @@ class DynamicFit(Fit, Solved):
         return checks.simulated_panels(self._tally, policies, values[MOVES], weights, seed, self.settings.progress)
 
     @cached_property
-    def population(self) -> Population:  # type: ignore[override]
-        """Where each type was observed: over all rows, or in a finite horizon's first observed period."""
-        first = int(self._tally.periods.min())
-        rows = self._tally.periods == first
-        size, states = self.specification.grid.size, self._tally.moves.states[rows]
-        mass = np.stack([np.bincount(states, own[self.panel.unit.codes[rows]] + 1e-300, size) for own in self._weights])
-        return Population(mass / mass.sum(axis=1, keepdims=True), first)
+    def population(self) -> np.ndarray:
+        """The share of each type's rows by period and state: of all rows, or with a finite horizon of first rows."""
+        (periods, _, size), tally = self.specification.cells, self._tally
+        rows = self.panel.is_first if self.specification.periods else slice(None)
+        places, units = (tally.periods * size + tally.moves.states)[rows], self.panel.unit.codes[rows]
+        mass = np.stack([np.bincount(places, own[units] + 1e-100, periods * size) for own in self._weights])
+        return (mass / mass.sum(axis=1, keepdims=True)).reshape(-1, periods, size)
 
     @cached_property
     def _tally(self) -> Tally:

@@ -102,7 +102,8 @@ class Grid:
         if states is None:
             return np.eye(1, self.size)[0]
         is_one = isinstance(states, Mapping) or np.ndim(states) == 0
-        listed = [state if isinstance(state, Mapping) else {None: state} for state in ([states] if is_one else states)]
+        given = [states] if is_one else states
+        listed: list[Any] = [state if isinstance(state, Mapping) else {None: state} for state in given]
         found = []
         for name, values in self.variables.items():
             wanted = [state.get(name, state.get(None) if len(self.variables) == 1 else None) for state in listed]

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from structural.dynamic.grid import Grid
+from structural.dynamic.grid import Grid, find
 from structural.errors import DataError, listing
 from structural.numerics.memory import require_memory
 from structural.storable import storable
@@ -99,7 +99,10 @@ def matrix_law(grid: Grid, available: np.ndarray, variable: str | None, given: A
     asker = "transitions" if variable is None else f"The transitions of {variable!r}"
     own = np.arange(grid.size) if variable is None else grid.positions[variable]
     size = int(own.max()) + 1
-    matrices = [given] if is_matrix(given) else grid.by_action(given, asker)
+    labels = grid.index if variable is None else pd.Index(grid.variables[variable])
+    matrices = [
+        _aligned(part, labels, asker) for part in ([given] if is_matrix(given) else grid.by_action(given, asker))
+    ]
     stacked = sparse.vstack([_square(matrix, size, asker) for matrix in matrices], format="csr")
     row_of = own + size * (np.arange(len(grid.actions)) % len(matrices))[:, None]
     owners = np.repeat(np.arange(stacked.shape[0]), np.diff(stacked.indptr))
@@ -134,6 +137,22 @@ def matrices_in(given: Any) -> list[Any]:
         return [parts]
     is_list = hasattr(parts, "__len__") and not isinstance(parts, str)
     return list(parts) if is_list and all(is_matrix(part) for part in parts) else []
+
+
+def _aligned(matrix: Any, labels: pd.Index, asker: str) -> Any:
+    """A labelled table in the order of the grid."""
+    if not isinstance(matrix, pd.DataFrame) or all(axis.equals(pd.RangeIndex(len(axis))) for axis in matrix.axes):
+        return matrix
+    places = [
+        labels.get_indexer(axis) if labels.nlevels > 1 else find(axis.to_numpy(), np.array(labels.tolist()))
+        for axis in matrix.axes
+    ]
+    if not all(np.array_equal(np.sort(own), np.arange(len(labels))) for own in places):
+        raise DataError(
+            f"{asker} are labelled {listing(matrix.index)} by {listing(matrix.columns)}, which are not the states "
+            f"{listing(labels)}. Label them so, or pass .to_numpy() in that order."
+        )
+    return matrix.to_numpy()[np.ix_(*map(np.argsort, places))]
 
 
 def _square(matrix: Any, size: int, asker: str) -> sparse.csr_array:

@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 import pandas as pd
 
 from structural.dynamic.data import DecisionData, Panel, panel_of
-from structural.dynamic.estimation import DynamicSettings, by_likelihood, by_posterior
+from structural.dynamic.estimation import DynamicSettings, by_likelihood, by_posterior, identification_findings
 from structural.dynamic.fits import DynamicFit
 from structural.dynamic.grid import Grid
 from structural.dynamic.laws import matrices_in
@@ -74,13 +74,14 @@ class DynamicModel(ABC):
         if method == "ccp" and specification.layout.types > 1:
             raise DataError("Latent types have no observed choice probabilities. Use method='npl' or method='mle'.")
         tally.require_estimable()
-        estimate = by_posterior if method in ("mcmc", "svi") else by_likelihood
+        estimate: Any = by_posterior if method in ("mcmc", "svi") else by_likelihood
         found = estimate(to_device(arrays), tally, settings, start or {})
         everything, rows = found.estimates, sum(len(variable.rows) for variable in specification.layout.variables)
         parts = (everything.draws, everything.estimate, everything.std_error, everything.normal)
         shown = Estimates(tuple(specification.layout.variables), *(part[..., :rows] for part in parts))
         point = specification.completed(everything.split(everything.estimate[None]))
-        common = (settings, shown, found.log_likelihood, found.statistics, tuple(found.findings))
+        findings = (*found.findings, *identification_findings(specification.layout, shown, method))
+        common = (settings, shown, found.log_likelihood, found.statistics, findings)
         own = (specification, tally.moves.panel, everything, found.model_based)
         fit = DynamicFit(*common, *own, *self._identity(arrays.payoffs, specification, point))
         fit.warn_of_problems()

@@ -54,6 +54,7 @@ class Derivatives(NamedTuple):
     gradient: Any
     hessian: Any
     scores: Any
+    value_slopes: Any
     crossed: Given
     behaviour: Any
 
@@ -77,7 +78,13 @@ class Objective:
         self.latest: Derivatives
 
     def evaluate(self, point: np.ndarray) -> Derivatives:
-        return jax.tree.map(np.asarray, self._program(point, self.data, self.given))
+        found = jax.tree.map(np.asarray, self._program(point, self.data, self.given))
+        # A parameter that moves values but no choice, such as a constant in every utility, has slopes that are only
+        # rounding error. Left in, they would pass for information.
+        idle = np.abs(found.scores).max(axis=1) < 1e-10 * np.abs(found.value_slopes).reshape(point.size, -1).max(axis=1)
+        if self.criterion.with_prior or not idle.any():
+            return found
+        return found._replace(gradient=found.gradient * ~idle, hessian=found.hessian * np.outer(~idle, ~idle))
 
     def slope(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         found = self.evaluate(point)
@@ -162,7 +169,7 @@ def constrain(prior: Program, vector: Array, priors: Priors) -> Values:
 
 
 def _derivatives(criterion: Criterion, vector: Array, data: ModelData, given: Given) -> Derivatives:
-    def total(vector: Array, given: Given) -> tuple[Array, tuple[Array, Array]]:
+    def total(vector: Array, given: Given) -> tuple[Array, tuple[Array, Any]]:
         values = constrain(criterion.prior, vector, data.priors) | ({} if given.moves is None else {MOVES: given.moves})
         if given.log_policy is None:
             behaviour = behave(data.payoffs, data.chain, values, data.start)
@@ -172,14 +179,16 @@ def _derivatives(criterion: Criterion, vector: Array, data: ModelData, given: Gi
         if (sticks := data.priors.sticks) is not None:
             terms, counts = jnp.append(terms, sticks.log_events(values[MOVES])), jnp.append(counts, sticks.counts)
         value = terms @ counts + (criterion.prior.log_density(vector, data.priors) if criterion.with_prior else 0.0)
-        return value, (terms, behaviour.values[:, 0] if given.log_policy is None else behaviour.log_policy)
+        return value, (terms, behaviour)
 
-    def slopes(vector: Array) -> tuple[tuple[Any, Array], tuple[Array, Array, Array]]:
-        (value, (terms, after)), gradients = jax.value_and_grad(total, (0, 1), has_aux=True)(vector, given)
-        return (gradients, terms), (value, gradients[0], after)
+    def slopes(vector: Array) -> tuple[tuple[Any, Array, Array], tuple[Array, Array, Array]]:
+        (value, (terms, behaviour)), gradients = jax.value_and_grad(total, (0, 1), has_aux=True)(vector, given)
+        after = behaviour.values[:, 0] if given.log_policy is None else behaviour.log_policy
+        return (gradients, terms, behaviour.values), (value, gradients[0], after)
 
     def along(direction: Array) -> Any:
         return jax.jvp(slopes, (vector,), (direction,), has_aux=True)[1:]
 
-    ((hessian, crossed), scores), (value, gradient, after) = jax.vmap(along, out_axes=(0, None))(np.eye(vector.size))
-    return Derivatives(value, gradient, hessian, scores, crossed, after)
+    moved, (value, gradient, after) = jax.vmap(along, out_axes=(0, None))(np.eye(vector.size))
+    (hessian, crossed), scores, value_slopes = moved
+    return Derivatives(value, gradient, hessian, scores, value_slopes, crossed, after)

@@ -18,6 +18,10 @@ from structural.results.result import Finding
 from structural.results.sentences import change_sentence
 from structural.storable import storable
 
+_ENDS = (
+    "Units leave their states for good, as by exit, so shares and mean states are discounted averages from the change "
+    "on and not long-run ones. A unit that has left goes on counting, with the action that its final state allows."
+)
 _EQUIVALENT = "Other utility functions fit the same choices equally well and give other answers"
 
 
@@ -31,11 +35,13 @@ class DynamicOutcome(Outcome):
 
     Attributes:
         normalisation: Why the changes depend on how utility is normalised; None if they do not.
+        notes: That, and whatever else is printed below the summary.
     """
 
     paths: np.ndarray
     first_period: int
     normalisation: str | None
+    notes: tuple[str, ...]
 
     def path(self) -> Curves:
         """Each action's share and each state variable's mean, period by period from the change: medians over draws."""
@@ -56,15 +62,13 @@ class DynamicOutcome(Outcome):
             if name in self.quantities:
                 change, lower, upper = summary.loc[(name, "all"), ["change", "change_lower", "change_upper"]]
                 sentences.append(change_sentence(subject, change, lower, upper, level))
-        return sentences + ([self.normalisation] if self.normalisation else [])
+        return [*sentences, *self.notes]
 
     def __repr__(self) -> str:
-        return super().__repr__() + f"\nNOTE: {self.normalisation}" * bool(self.normalisation)
+        return "\n".join([super().__repr__(), *(f"NOTE: {note}" for note in self.notes)])
 
     def _repr_html_(self) -> str:
-        return super()._repr_html_() + (
-            f"<p><b>Note:</b> {escape(self.normalisation)}</p>" if self.normalisation else ""
-        )
+        return super()._repr_html_() + "".join(f"<p><b>Note:</b> {escape(note)}</p>" for note in self.notes)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def collect(
         return Quantity(items, np.concatenate([levels, np.diff(levels, axis=2)], axis=2))
 
     actions, variables = specification.grid.actions, tuple(specification.grid.numeric_columns)
-    lasting = average("lasting")
+    lasting = average("discounted" if context.ends else "lasting")
     quantities = {"share": quantity(actions, lasting[..., : len(actions)])}
     if variables:
         quantities["mean_state"] = quantity(variables, lasting[..., len(actions) :])
@@ -121,9 +125,10 @@ def collect(
     assumptions = _assumptions(context, money is not None, "welfare" in quantities) + (normalisation,) * bool(
         normalisation
     )
+    notes = ((normalisation,) if normalisation else ()) + (_ENDS,) * context.ends
     first = specification.periods[context.first] if specification.periods else 0
     common = (description, quantities, solved[:, None], len(shares) > 1, assumptions, tuple(findings), fit_problems)
-    return DynamicOutcome(*common, average("path"), first, normalisation)
+    return DynamicOutcome(*common, average("path"), first, normalisation, notes)
 
 
 def _normalisation(context: Context, same_patience: bool) -> str | None:
@@ -155,9 +160,7 @@ def _findings(context: Context, solved: np.ndarray, same_patience: bool) -> list
         message = f"{(~solved).sum():,} of {solved.size:,} draws have no solution, and are left out of the summary."
         findings = [Finding(message, problem=True)]
     if context.ends:
-        findings.append(
-            Finding("Units leave most of their states for good, so path() says more than the long run does.")
-        )
+        findings.append(Finding(_ENDS))
     if context.closed_classes > 1 and context.specification.periods is None:
         message = f"The states fall into {context.closed_classes:,} closed sets, so the long run depends on the start."
         findings.append(Finding(message))
@@ -167,10 +170,13 @@ def _findings(context: Context, solved: np.ndarray, same_patience: bool) -> list
 
 
 def _assumptions(context: Context, in_money: bool, has_welfare: bool) -> tuple[Any, ...]:
-    start = "in the old steady state" if context.from_steady_state else "where the population was observed or started"
+    start = "in the old steady state" if context.from_steady_state else "spread over the states as observed or started"
+    start = "each in its own first period and state" if context.specification.periods else start
     units = "money" if in_money else "units of utility, in which a shock has a scale of one"
     return (
         f"The change is a surprise, and is expected to last. It finds units {start}.",
         f"Surplus and costs are per unit and period, as flows with the same present value, in {units}.",
+        *["Money is worked out for each draw and type, so the worth of a change made with by= differs between them."]
+        * in_money,
         *["Welfare is surplus less the subsidy's cost. It counts no benefit to anyone else."] * has_welfare,
     )

@@ -104,4 +104,4 @@ def dynamic_model(data: ModelData) -> None:
 def _padded(array: np.ndarray, mode: str) -> np.ndarray:
     """Lengthened by at most a quarter, so that data of about one size share their compiled programs."""
     step = 2 ** max(int(array.size).bit_length() - 3, 0)
-    return np.pad(array, (0, -array.size % step), mode)  # type: ignore[call-overload]
+    return np.pad(array, (0, -array.size % step), mode)

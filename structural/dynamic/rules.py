@@ -149,6 +149,13 @@ def _estimate_increments(
             f"{panel.locate(bad)}. Check the action in the row before, or allow falls with Increments(falls=True)."
         )
     _require_moves(seen, variable)
+    is_reset = seen & ~panel.is_first & (origin != np.roll(own, 1))
+    usual = np.abs(steps[seen & ~is_reset])
+    if usual.size >= 100 and (bad := is_reset & (np.abs(steps) > 2 * usual.max() + 2)).any():
+        raise DataError(
+            f"After an action that resets it, {variable!r} moves {listing(steps[bad], 3)} steps in "
+            f"{panel.locate(bad)}, and otherwise never over {usual.max()}. Check the action in the row before."
+        )
     support, evidence, events = Evidence.of_steps(variable, steps[seen], side[seen])
     law = increments_law(variable, origins, top + 1, support, np.ones(support.size), offset + np.arange(support.size))
     return Estimated(law, evidence, _spread(events, seen))
@@ -171,7 +178,8 @@ def _estimate_frequencies(
         pooled = ", use Frequencies(by_action=False) if actions do not affect it" * by_action
         raise DataError(
             f"The transitions of {name!r} cannot be estimated in {grid.describe(bad)}: the data show no move from "
-            f"there. Use a coarser grid{pooled}, or give the probabilities."
+            f"there. Use a coarser grid{pooled}, or give the probabilities. Where units exit, make being active a "
+            "variable of its own, with a function as its rule."
         )
     labels = [
         f"{values[row % size]} to {values[target]}" + f" after {grid.actions[row // size]}" * by_action

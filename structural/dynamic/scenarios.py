@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from structural.dynamic.laws import increments_law
+from structural.dynamic.laws import Law, increments_law
 from structural.dynamic.parameters import DISCOUNT, SHARES, Values, require_discount
 from structural.dynamic.rules import law_of, rules_by_variable, steps_and_probabilities
 from structural.dynamic.specification import Specification
@@ -88,6 +88,7 @@ class TransitionChange:
 
     def apply(self, specification: Specification) -> Specification:
         grid, laws = specification.grid, {law.variable: law for law in specification.laws}
+        new: dict[str | None, Law]
         if self.increments is not None:
             stepping = [law for law in laws.values() if law.has_increments]
             if len(stepping) != 1 or (name := stepping[0].variable) is None:

@@ -7,7 +7,6 @@ import pandas as pd
 
 from structural.dynamic.laws import Rows
 from structural.dynamic.specification import Specification
-from structural.numerics.memory import require_memory
 
 
 class Cohort(NamedTuple):
@@ -23,9 +22,7 @@ def simulate_paths(
     rows: Rows, policy: np.ndarray, estimated: np.ndarray, cohort: Cohort, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """The state and the action of every row, unit after unit, under `policy[type, period, action, state]`."""
-    total = int(cohort.lengths.sum())
-    require_memory(10.0 * total, f"Simulating {total:,} decisions", "Ask for fewer units or periods.")
-    states, actions = np.zeros((2, total), np.int32)
+    states, actions = np.zeros((2, cohort.lengths.sum()), np.int32)
     running = np.append(0.0, np.cumsum(rows.probabilities(estimated)))
     # With the longest histories first, those still going are always a leading slice.
     order = np.argsort(-cohort.lengths, kind="stable")
@@ -53,11 +50,11 @@ def pick(probabilities: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
 
 
 def panel_frame(specification: Specification, cohort: Cohort, states: np.ndarray, actions: np.ndarray) -> pd.DataFrame:
-    grid, units, length = specification.grid, cohort.lengths.size, int(cohort.lengths[0])
-    first = specification.periods[cohort.periods[0]] if specification.periods else 0
-    columns = {"unit": np.repeat(np.arange(units), length), "period": np.tile(first + np.arange(length), units)}
+    grid, lengths = specification.grid, cohort.lengths
+    units, firsts = np.repeat(np.arange(lengths.size), lengths), cohort.periods + (specification.periods or (0,))[0]
+    columns = {"unit": units, "period": np.arange(units.size) + (firsts - np.cumsum(lengths) + lengths)[units]}
     columns |= {name: values[states] for name, values in grid.columns.items()}
-    types = {"type": np.repeat(cohort.types, length)} if specification.layout.types > 1 else {}
+    types = {"type": cohort.types[units]} if specification.layout.types > 1 else {}
     return pd.DataFrame(columns | {"action": pd.Index(grid.actions)[actions]} | types)
 
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from structural.dynamic.counterfactuals import Population
 from structural.dynamic.parameters import Values
 from structural.dynamic.solved import Solved
 from structural.dynamic.specification import Specification
@@ -36,8 +35,9 @@ class Solution(Result, Solved):
         return f"Values and choice probabilities in {self.specification.grid.size:,} states"
 
     @property
-    def population(self) -> Population:
-        return Population(np.tile(self.mass, (self.specification.layout.types, 1)))
+    def population(self) -> np.ndarray:
+        periods = self.specification.cells[0]
+        return np.tile(np.outer(np.arange(periods) == 0, self.mass), (self.specification.layout.types, 1, 1))
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row per state: its `value`, and the probability of each action."""

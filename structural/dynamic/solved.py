@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
 from structural.dynamic.chain import Chain, long_run
-from structural.dynamic.counterfactuals import Population, evaluate
+from structural.dynamic.counterfactuals import evaluate, long_run_of
 from structural.dynamic.curves import Curves
 from structural.dynamic.outcome import DynamicOutcome
 from structural.dynamic.parameters import DISCOUNT, MOVES, SHARES, Values
@@ -23,6 +22,7 @@ from structural.dynamic.simulation import Cohort, panel_frame, simulate_paths
 from structural.dynamic.specification import Specification
 from structural.errors import ConvergenceError, DataError, require_count
 from structural.numerics.batches import concatenate, map_draws
+from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64
 from structural.results.result import Diagnostics
 
@@ -57,8 +57,8 @@ class Solved(ABC):
 
     @property
     @abstractmethod
-    def population(self) -> Population:
-        """Where each type's units are."""
+    def population(self) -> np.ndarray:
+        """Where units begin, by type, period and state. It sums to one for each type."""
 
     def values(self, *, relative: bool = False, draws: int = 200) -> Curves:
         """The value of each state before the period's shocks are seen; with `relative`, less the first state's."""
@@ -76,8 +76,13 @@ class Solved(ABC):
     def demand_curve(self, parameter: str, values: Sequence[float], *, per: float = 1, draws: int = 200) -> Curves:
         """How often a unit takes each action in the long run, in `per` periods, at each value of `parameter`."""
         self._require_endless("A demand curve")
-        if np.ndim(values) != 1 or not len(values) or not isinstance(per, int | float) or not per > 0:
+        if np.ndim(values) != 1 or not len(values) or not isinstance(per, int | float | np.number) or not per > 0:
             raise DataError("demand_curve takes a list of values, and per= a positive number of periods.")
+        if long_run_of(self.specification, self.population)[1]:
+            raise DataError(
+                "Units leave their states for good, as by exit, so the long run says nothing about demand. "
+                "Use counterfactual.evaluate, and its path()."
+            )
         changes = [ParameterChange(to={parameter: value}) for value in values]
 
         def rates(count: int) -> np.ndarray:
@@ -88,30 +93,37 @@ class Solved(ABC):
         actions = pd.Index(self.specification.grid.actions, name="action")
         table = pd.DataFrame(rates(0)[0], pd.Index(np.asarray(values, float), name=parameter), actions)
         require_count("draws", draws, 2)
-        return Curves.along(parameter, "long_run_rate", table, lambda: rates(draws))
+        curves = Curves.along(parameter, "long_run_rate", table, lambda: rates(draws))
+        curves.note = (
+            f"Times a unit takes the action in {per:g} period{'s' * (per != 1)}. "
+            "The curve can depend on how utility is normalised."
+        )
+        return curves
 
     def simulate(
         self, units: int, periods: int | None = None, *, stationary: bool = False, seed: int = 0
     ) -> pd.DataFrame:
         """A panel at the point estimate: `unit`, `period`, the state variables, `action`, and any latent `type`.
 
-        Units begin where the population is or, with `stationary`, in the long-run distribution. With a finite
-        horizon `periods` may be left out.
+        Units begin where the population does or, with `stationary`, in the long-run distribution. With a finite
+        horizon they stop at its end, and `periods` may be left out.
         """
-        specification, point, (mass, first) = self.specification, self.parameter_draws(0), self.population
-        left = len(specification.periods) - first if specification.periods else None
-        periods = left if periods is None else periods
+        specification, point, mass = self.specification, self.parameter_draws(0), self.population
+        horizon = len(specification.periods or ())
+        periods = horizon if periods is None and horizon else periods
         for name, value, minimum in (("units", units, 1), ("periods", periods, 1), ("seed", seed, 0)):
             require_count(name, value, minimum)
-        if left is not None and int(periods or 0) > left:
-            raise DataError(f"periods={periods} runs past the horizon, of which {left} periods are left.")
+        require_memory(
+            10.0 * units * int(periods or 0), f"Simulating {units:,} units", "Ask for fewer units or periods."
+        )
         if stationary:
             self._require_endless("A stationary start")
-            mass = self._compute("stationary_distribution", point)[0, :, 0, 0]
+            mass = self._compute("stationary_distribution", point)[0, :, 0]
         rng = np.random.default_rng(seed)
-        joint = (point[SHARES][0, :, None] * mass).ravel()
-        types, states = np.divmod(rng.choice(joint.size, units, p=joint / joint.sum()), mass.shape[1])
-        cohort = Cohort(types, states, np.full(units, first), np.full(units, periods))
+        joint = (point[SHARES][0, :, None, None] * mass).ravel()
+        types, firsts, states = np.unravel_index(rng.choice(joint.size, units, p=joint / joint.sum()), mass.shape)
+        lengths = np.full(units, periods)
+        cohort = Cohort(types, states, firsts, np.minimum(lengths, horizon - firsts) if horizon else lengths)
         paths = simulate_paths(specification.rows, self._compute("probability", point)[0], point[MOVES][0], cohort, rng)
         return panel_frame(specification, cohort, *paths)
 
@@ -174,8 +186,10 @@ class Solved(ABC):
         return payoffs
 
     def _compute(self, quantity: str, values: Values, histories: Histories | None = None) -> np.ndarray:
-        shared = _Shared(self.specification.chain, self.population.mass if quantity in _LONG_RUN else None, histories)
-        found = map_draws(_quantity, (self._payoffs(), quantity), values, shared)
+        """By draw, type, period, column and state; but a `rate` is by draw and action, `joint` by type and unit."""
+        shared = _Shared(self.specification.chain, self.population[:, 0] if quantity in _LONG_RUN else None, histories)
+        program = quantity if quantity in (*_LONG_RUN, "joint") else "behaviour"
+        found = map_draws(_quantity, (self._payoffs(), program), values, shared)
         if (failed := np.isnan(found).reshape(len(found), -1).any(axis=1)).any():
             raise ConvergenceError(
                 f"The model has no finite solution in {failed.sum():,} of {failed.size:,} sets of parameter values. "
@@ -183,7 +197,7 @@ class Solved(ABC):
                 + ", and that the chain settles within a million periods." * (quantity in _LONG_RUN)
                 + "." * (quantity not in _LONG_RUN)
             )
-        return found
+        return found if program == quantity else _from_behaviour(self.specification, quantity, found, values[DISCOUNT])
 
     def _by_state(self, quantity: str, columns: Sequence[Any], draws: int) -> Curves:
         require_count("draws", draws, 2)
@@ -211,22 +225,26 @@ def fingerprint(payoffs: Payoffs, specification: Specification, point: Values) -
     return np.array([np.cos(np.arange(found.size) * rate) @ np.arcsinh(found) for rate in (0.0, 1.0, 0.1)])
 
 
-def _quantity(static: tuple[Payoffs, str], values: Values, shared: _Shared) -> jax.Array:
-    """By type, period, column and state; but a `rate` is by action, and `joint` by type and unit."""
+def _quantity(static: tuple[Payoffs, str], values: Values, shared: _Shared) -> Any:
     (payoffs, name), chain = static, shared.chain
     behaviour = behave(payoffs, chain, values, jnp.zeros((payoffs.layout.types, chain.size)))
-    if name == "relative_value":
-        return (behaviour.values - behaviour.values[..., :1])[:, :, None]
-    if name == "value":
-        discount = jnp.reshape(values[DISCOUNT], (-1, 1, 1))
-        level = discount / (1 - discount) * behaviour.values[..., :1] if payoffs.preferences.periods is None else 0.0
-        return (behaviour.values + level)[:, :, None]
     if shared.histories is not None:
         return by_type_and_unit(chain, shared.histories, values, behaviour)
     if name not in _LONG_RUN:
-        return behaviour.policy if name == "probability" else behaviour.log_policy
+        return jnp.concatenate([behaviour.values[:, :, None], behaviour.log_policy], axis=2)
     moves = chain.moves(values[MOVES])
     mass = payoffs.over_types(lambda kind: long_run(chain, moves, behaviour.policy[kind, 0], shared.mass[kind]))
     if name == "rate":
         return values[SHARES] @ (behaviour.policy[:, 0] * mass[:, None]).sum(axis=2)
     return mass[:, None, None]
+
+
+def _from_behaviour(specification: Specification, name: str, found: np.ndarray, discount: np.ndarray) -> np.ndarray:
+    """One program gives relative values and the log-policy, and the tables that follow from them need no other."""
+    values, log_policy = np.split(found, [1], axis=3)
+    if name == "relative_value":
+        return values - values[..., :1]
+    if name == "value":
+        discount = discount.reshape(len(found), -1, 1, 1, 1)
+        return values if specification.periods else values + discount / (1 - discount) * values[..., :1]
+    return log_policy if name == "log_probability" else np.exp(log_policy) * specification.available

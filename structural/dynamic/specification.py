@@ -1,7 +1,7 @@
 """A model with its transitions worked out, and a panel counted on its grid."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -54,7 +54,7 @@ class Specification:
     @property
     def cells(self) -> tuple[int, int, int]:
         """The shape of a policy: periods, actions and states."""
-        return len(self.periods or (0,)), *self.available.shape
+        return len(self.periods or (0,)), len(self.grid.actions), self.grid.size
 
     @property
     def variables(self) -> list[Variable]:
@@ -154,10 +154,13 @@ def laws_of(
     laws, parts, events = [], list[Evidence](), []
     for variable, rule in rules_by_variable(grid, transitions).items():
         found = law_of(grid, available, variable, rule, moves, sum(part.groups.size for part in parts))
-        laws.append(found.law)
-        if found.evidence is not None and found.event_of_row is not None:
+        if found.evidence is not None and found.event_of_row is not None and found.evidence.size:
+            laws.append(found.law)
             parts.append(found.evidence)
             events.append(found.event_of_row)
+        else:
+            # Where the data show one move from each row, there is no probability left to estimate.
+            laws.append(replace(found.law, outcomes=None))
     evidence = Evidence.joined(parts)
     what = f"The covariance of {evidence.size:,} estimated transition probabilities"
     require_memory(20.0 * evidence.groups.size**2, what, "Use a coarser grid, or give the probabilities.")

@@ -1,0 +1,91 @@
+"""Latent types and estimated discount factors, against simulated truth."""
+
+import numpy as np
+import numpyro.distributions as dist
+import pytest
+from dynamic_cases import (
+    ACTIONS,
+    TRUTH,
+    machine,
+    panel,
+    within_errors,
+)
+
+from structural import DataError
+from structural.dynamic.estimation import identification_findings
+from structural.dynamic.parameters import Layout
+from structural.inference.estimates import Estimates
+
+TYPES = {"upkeep": [0.15, 0.7], "repair": 1.6, "replace": 3.5, "type_share": [0.65, 0.35]}
+TYPE_ROWS = {"upkeep[0]": 0.15, "upkeep[1]": 0.7, "repair": 1.6, "replace": 3.5}
+TYPE_ROWS |= {"type_share[0]": 0.65, "type_share[1]": 0.35}
+
+
+@pytest.fixture(scope="module")
+def typed():
+    return machine(types=2, varying=["upkeep"]).simulate(TYPES, 600, 30)
+
+
+@pytest.fixture(scope="module")
+def typed_fit(typed):
+    return machine(estimated=True, types=2, varying=["upkeep"]).fit(panel(typed), "mle")
+
+
+def test_two_types_are_recovered_and_units_are_classified(typed, typed_fit):
+    within_errors(typed_fit, TYPE_ROWS)
+    guess = typed_fit.type_probabilities().idxmax(axis=1)
+    assert (guess == typed.groupby("unit")["type"].first()).mean() > 0.9
+    npl = machine(estimated=True, types=2, varying=["upkeep"]).fit(panel(typed), "npl")
+    np.testing.assert_allclose(npl.summary()["estimate"], typed_fit.summary()["estimate"], rtol=1e-6)
+
+
+def test_predictions_with_types_multiply_out_to_the_likelihood(typed, typed_fit):
+    predicted = typed_fit.predict(panel(typed.iloc[::-1]))
+    assert predicted.index.equals(typed.index[::-1])
+    chosen = predicted.sort_index().to_numpy()[np.arange(len(typed)), typed["action"].map(ACTIONS.index)]
+    assert np.log(chosen).sum() == pytest.approx(typed_fit.log_likelihood, rel=1e-9)
+
+
+def test_types_that_start_in_their_own_steady_states_need_saying_so():
+    table = machine(types=2, varying=["upkeep"]).simulate(TYPES, 4000, 3, stationary=True)
+    with pytest.raises(DataError, match="initial='stationary'"):
+        machine(types=2, varying=["upkeep"]).fit(panel(table), "mle")
+    within_errors(machine(types=2, varying=["upkeep"], initial="stationary").fit(panel(table), "mle"), TYPE_ROWS)
+
+
+def test_a_sampler_that_switches_labels_is_put_back_in_order(typed_fit):
+    draws, layout = typed_fit.parameter_draws(100), typed_fit.specification.layout
+    flip = (np.arange(100) % 2 == 0)[:, None]
+    mixed = draws | {name: np.where(flip, draws[name][:, ::-1], draws[name]) for name in ("upkeep", "type_share")}
+    found = layout.sorted_types(mixed, typed_fit.parameter_draws(0), may_switch=True)
+    np.testing.assert_array_equal(found["type_share"], draws["type_share"])
+
+
+def test_a_discount_factor_and_a_finite_horizon_are_recovered():
+    def terminal(p, state):
+        return -0.5 * state["wear"]
+
+    table = machine(discount_factor=0.7, horizon=8, terminal=terminal).simulate(TRUTH, 3000)
+    model = machine(discount_factor="estimate", horizon=8, terminal=terminal)
+    for method in ("mle", "ccp"):
+        within_errors(model.fit(panel(table), method), TRUTH | {"discount_factor": 0.7})
+
+
+def test_the_discount_factor_of_an_infinite_horizon_is_recovered():
+    data = panel(machine(discount_factor=0.7).simulate(TRUTH, 3000, 30))
+    within_errors(machine(discount_factor=dist.Beta(2, 2)).fit(data, "mle"), TRUTH | {"discount_factor": 0.7})
+
+
+def test_the_predictive_check_passes_two_types_and_fails_one(typed, typed_fit):
+    assert typed_fit.posterior_predictive(200).diagnostics().ok
+    pooled = machine(estimated=True).fit(panel(typed), "mle")
+    assert "spread over units" in pooled.posterior_predictive(200).diagnostics()
+
+
+def test_types_that_are_alike_and_a_patience_near_one_are_flagged():
+    layout = Layout((("a", ()),), True, 2, ("a",))
+    draws = np.random.default_rng(0).normal([1.0, 1.1, 0.9, 0.5, 0.5], 0.1, (1, 500, 5))
+    found = identification_findings(layout, Estimates.from_draws(layout.variables, draws), "mle")
+    assert ["discount factor" in found[0].message, "apart" in found[1].message] == [True, True]
+    draws[..., 1:3] += [2.0, -0.4]
+    assert not identification_findings(layout, Estimates.from_draws(layout.variables, draws), "mle")
