@@ -179,3 +179,12 @@ def test_event_scores_match_a_direct_calculation():
     assert scores["aggregate"] == pytest.approx(np.nanmean(stats.poisson.logpmf(sold, expected)))
     assert table.table().shape == (2, 6)
     assert table.best is table.fits[table.summary().xs(("all", "individual"), level=(1, 2))["estimate"].idxmax()]
+
+
+def test_a_part_can_be_split_again_and_unclear_periods_are_refused():
+    train, validation = SIMULATED.split(0.2)[0].split(0.2)
+    assert len(validation.trips) / len(train.trips) == pytest.approx(0.25, abs=0.05)
+    with pytest.raises(DataError, match="order in time"):
+        ShoppingData(
+            **tables(prices=SIMULATED.prices.assign(period=lambda table: table.period.map("{:02}/01/2020".format)))
+        )

@@ -17,7 +17,7 @@ COUPON = {"item": 0, "fraction_off": 0.3, "cost": 0.5, "cross_check": False, "dr
 
 @pytest.fixture(scope="module")
 def world():
-    data, truth = datasets.simulate_shopping(400, 3, 4, 20, trips=50, out_of_stock=0.05, truth=True)
+    data, truth = datasets.simulate_shopping(400, 3, 4, 40, trips=90, out_of_stock=0.05, truth=True)
     return *data.split(0.3), truth
 
 
@@ -72,7 +72,8 @@ def test_new_users_and_periods_are_predicted_from_the_population(fit, world):
         test.users.assign(user=test.users["user"] + 1000),
     )
     np.testing.assert_allclose(fit.predict(strangers).mean(), fit.predict(test).mean(), rtol=0.2)
-    assert np.log(1 / 4) < fit.score(strangers)["item"] < fit.score(test)["item"]
+    with pytest.warns(StructuralWarning, match="new user"):
+        assert np.log(1 / 4) < fit.score(strangers)["item"] < fit.score(test)["item"]
 
 
 def test_a_price_change_agrees_with_the_elasticities_and_the_truth(fit, world):

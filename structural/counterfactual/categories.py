@@ -104,5 +104,8 @@ def assumptions(narrowed: CategoryDemand) -> list[str]:
     if used < total:
         found.append(f"{used:,} of the {total:,} user-periods stand for all; the intervals leave out that sampling.")
     if narrowed.valued:
-        found.append("Surplus is turned into money at each user's sensitivity to the prices of the items that change.")
+        found.append(
+            "Surplus is turned into money at each user's sensitivity at the mean prices of the items that change. With "
+            "log_price that understates a removal's loss, so do not compare it with a large price rise's."
+        )
     return found

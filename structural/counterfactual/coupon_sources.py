@@ -16,6 +16,7 @@ from structural.counterfactual.plan import number
 from structural.errors import DataError, show
 from structural.numerics.batches import map_draws
 from structural.numerics.memory import require_memory
+from structural.results.result import Finding
 from structural.shopping import ShoppingData, ShoppingFit, economics
 from structural.shopping.category_stage import sampled_occasions
 from structural.shopping.comparison import overlap_findings
@@ -173,8 +174,7 @@ class _Shoppers:
         )
 
     def halves(self, seed: int) -> tuple[ShoppingData, ShoppingData]:
-        # Another seed than the one that may have held these trips' neighbours out.
-        return self._fit.data.split(0.5, seed + 7919)
+        return self._fit.data.split(0.5, seed)
 
     def overlap(self, data: Any) -> list[Any]:
         return overlap_findings(self._fit.data, require_shopping_data(data, "held_out="))
@@ -241,7 +241,23 @@ class _Panellists:
     def overlap(self, data: Any) -> list[Any]:
         if not isinstance(data, ChoiceData) or data.users is None or data.chosen_rows is None:
             raise DataError("held_out= takes ChoiceData with user= and chosen=.")
-        return []
+        design = self.fit.specification.design
+
+        def keys(own: ChoiceData) -> pd.Series:
+            users = pd.Index(own.users).astype(str)[own.user_of_case]
+            cases = pd.DataFrame(design.market(own).prices).assign(
+                user=users, case=own.cases.to_flat_index().astype(str)
+            )
+            return pd.util.hash_pandas_object(
+                cases.assign(chosen=design.item_positions(own)[own.chosen_rows]), index=False
+            )
+
+        # Case labels may restart in another table, so a few can match by chance.
+        if (shared := keys(data).isin(keys(self.fit.data)).mean()) < 0.1:
+            return []
+        return [
+            Finding(f"{shared:.0%} of the held-out cases were also fitted, which flatters the results.", problem=True)
+        ]
 
     def demographics(self) -> tuple[pd.DataFrame, list[str]]:
         features = {name: values[:, 0] for name, values in self._market.features.items() if values.shape[1] == 1}

@@ -146,7 +146,12 @@ class ShoppingData:
     def split(self, held_out: float = 0.2, seed: int = 0) -> tuple["ShoppingData", "ShoppingData"]:
         """Training and held-out trips. A user's trips in one period stay together."""
         panel = self.panel
-        part = split_of(panel.occasion_user, panel.occasion_period, (0.0, held_out), seed)[panel.trip_occasion]
+        # With the size in the seed, splitting a part again divides it afresh.
+        require_count("seed", seed, 0)
+        salted = seed + 2**32 * len(panel.occasion_user)
+        part = split_of(panel.occasion_user, panel.occasion_period, (0.0, held_out), salted)[panel.trip_occasion]
+        if part.all() or not part.any():
+            raise DataError(f"held_out={held_out!r} leaves one part of these {len(part):,} trips empty.")
         return self.select(part == 0), self.select(part > 0)
 
     def audit(self) -> Audit:

@@ -19,6 +19,7 @@ from structural.storable import storable
 from structural.tables.frames import match
 
 _MAX_COLLINEARITY = 1 - 1e-9
+_MAX_PRICE_RATIO = 5.0
 
 
 @storable
@@ -145,6 +146,11 @@ class Design:
             )
         prices = np.where(panel.available, panel.prices if prices is None else prices, self.reference_prices)
         controls = _control_grid(self.controls, data, panel) - self.reference_controls[:, None]
+        ratios = (panel.prices / self.reference_prices)[panel.available]
+        if ratios.size and not 1 / _MAX_PRICE_RATIO < (ratio := np.median(ratios)) < _MAX_PRICE_RATIO:
+            raise DataError(
+                f"These prices are typically {ratio:.3g} times the fitted ones. Give them in the same units."
+            )
         return Inputs(
             panel,
             positions(panel.users, self.catalogue.users),

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from structural.errors import DataError
+from structural.errors import DataError, warn
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import progress_bar
 from structural.shopping.data import ShoppingData
+from structural.shopping.keys import positions
 from structural.shopping.panel import Panel, tally
 from structural.tables.frames import position
 
@@ -82,6 +83,8 @@ class Forecaster(ABC):
         Users and periods that the fit has not seen are predicted from the population.
         """
         forecast = self.forecast(held_out, seed=seed)
+        if (positions(forecast.panel.users, self.data.panel.users) < 0).all():
+            warn("No user of these trips was in the fit, so each is scored as a new user. Check the users' labels.")
         scores, decisions = forecast.category_scores()
         found = {"item": forecast.item_scores().mean(), "category": scores.sum() / decisions.sum()}
         return pd.Series(found, name="log_likelihood")

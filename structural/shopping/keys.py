@@ -11,6 +11,11 @@ from structural.errors import DataError, listing
 from structural.tables.frames import as_frame, match, spelling
 from structural.tables.values import as_labels, row_locator
 
+# Dates that do not start with the year, and names of months.
+_UNSORTABLE = (
+    r"\d\d?[-/.]\d\d?[-/.]\d{2,4}.*|.*\b(jan|feb|apr|aug|sep|oct|nov|dec)(uary|ruary|il|ust|tember|ober|ember)?\b.*"
+)
+
 
 def table_with(table: Any, name: str, columns: Sequence[str]) -> pd.DataFrame:
     """`table` as a frame in which the required `columns` have exactly these names."""
@@ -34,6 +39,11 @@ def coded(frame: pd.DataFrame, column: str, table: str, *, fold_case: bool = Fal
         values = values.astype(values.dtype.categories.dtype if values.notna().all() else object)
     codes, labels = as_labels(values, row_locator(frame.index), fold_case=fold_case)
     if column == "period" and pd.api.types.is_string_dtype(labels) and values.dtype != "category":
+        if ambiguous := [label for label in labels if re.fullmatch(_UNSORTABLE, label, re.IGNORECASE)]:
+            raise DataError(
+                f"The periods of {table} are text such as {listing(ambiguous, 3)}, whose order in time is not clear. "
+                "Convert them with pandas.to_datetime, or make them numbers or an ordered categorical."
+            )
         order = np.array(sorted(range(len(labels)), key=lambda at: _natural(labels[at])))
         codes, labels = np.argsort(order)[codes], labels[order]
     return codes.astype(np.int32), labels.rename(column)

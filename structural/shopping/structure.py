@@ -55,7 +55,7 @@ class Structure:
             *(Table(f"control[{name}]", "all", 1, "own", unit=unit) for name, unit in self.controls),
             Table("category_controls", "category", len(self.controls), start=0.1),
             Table("log_sensitivity", "all", 1, "own"),
-            Table("lambda", "category", int(self.nested), "own"),
+            Table("lambda", "category", int(self.nested), "own", unit=4.0),
             Table("category_sensitivity", "category", 1),
             Table("item_sensitivity", "item", 1),
             Table("user_sensitivity", "user", int(self.random_price), start=0.3),

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from structural.errors import DataError, require_count
+from structural.errors import DataError, require_count, warn
 from structural.shopping.keys import coded, counted, hashed, positions, refuse_repeats, table_with
 from structural.tables.frames import as_frame, column_name, match
 from structural.tables.values import as_numbers, row_locator
@@ -71,7 +71,7 @@ def build_tables(
     trips = trips[trips["period"].isin(prices.index.get_level_values("period"))]
     prices = prices.reset_index()
     if controls is not None:
-        prices = _with_controls(prices, controls, roles, labels)
+        prices = _with_controls(prices, controls, roles, labels, notes)
 
     def named(table: pd.DataFrame) -> pd.DataFrame:
         return table.assign(**{key: labels[key][table[key].to_numpy()] for key in labels if key in table}).reset_index(
@@ -106,6 +106,8 @@ def _coded_lines(frame: pd.DataFrame, roles: Roles) -> tuple[pd.DataFrame, dict[
 
     if roles.price is not None and roles.spend is not None:
         raise DataError("Give price=, or else spend= and quantity=, but not both.")
+    if roles.spend is not None and roles.quantity is None:
+        raise DataError("spend= needs quantity=. If every line is one unit, name the column with price= instead.")
     units = np.ones(len(frame)) if roles.quantity is None else numbers(roles.quantity, "quantity=")
     units = np.where(units > 0, units, np.nan)
     price = (
@@ -239,7 +241,9 @@ def _price_table(source: pd.DataFrame, seen: pd.Series, items: np.ndarray, perio
     return table.dropna().rename_axis(["item", "period"])
 
 
-def _with_controls(prices: pd.DataFrame, controls: Any, roles: Roles, labels: dict[str, pd.Index]) -> pd.DataFrame:
+def _with_controls(
+    prices: pd.DataFrame, controls: Any, roles: Roles, labels: dict[str, pd.Index], notes: list[str]
+) -> pd.DataFrame:
     table = _keyed(controls, "controls", {roles.item: "item", roles.period: "period"})
     if clash := [name for name in ("price", "imputed") if name in table]:
         raise DataError(f"controls= has a column {clash[0]!r}, which is built from the lines. Rename or drop it.")
@@ -255,6 +259,14 @@ def _with_controls(prices: pd.DataFrame, controls: Any, roles: Roles, labels: di
     unlisted = merged.pop("_listed").eq("left_only")
     if unlisted.all():
         raise DataError("No row of controls= matches an item and period of the lines. Use the same labels in both.")
+    strays = int(((keys["item"] < 0) | (keys["period"] < 0)).sum())
+    items, periods = (int(unlisted.groupby(merged[key]).all().sum()) for key in ("item", "period"))
+    notes.append(
+        f"{strays:,} of {len(table):,} rows of controls name an item or period that no line has. {items:,} kept items "
+        f"and {periods:,} periods have no row at all, and count as never promoted."
+    )
+    if strays > len(table) / 10 and items + periods:
+        warn(f"{notes[-1]} Check that both tables spell these labels alike.")
     for name in table.columns.drop(["item", "period"]):
         numeric = pd.api.types.is_numeric_dtype(table[name])
         merged[name] = merged[name].astype(float if numeric else object).mask(unlisted, 0 if numeric else "0")
