@@ -195,7 +195,7 @@ def read_sample(
         covariates: Columns of numbers or labels.
         cluster: A column of labels. Rows that share one may be dependent.
         weight: A column of sampling weights.
-        control: The label of the control arm.
+        control: The label of the control arm. It is required for two labels of which neither reads like one.
         missing: `"refuse"` missing values, `"drop"` their rows, or `"keep"` them as NaN in the covariates alone.
     """
     require_one_of("missing", missing, ("refuse", "drop", "keep"))
@@ -212,6 +212,9 @@ def read_sample(
         frame = frame.dropna(subset=[name for names in roles.values() for name in names])
         if frame.empty:
             raise DataError("Every row has a missing value in some column that is used. Leave out the sparse columns.")
+    cause = read_treatment(frame, roles["treatment"][0], control) if roles["treatment"] else None
+    if cause is not None and cause.binary:
+        cause.require_control("The sign of an effect")
     encoding = Covariates.of(frame, roles["covariates"], allow_missing=missing == "keep")
     return Sample(
         index=frame.index,
@@ -219,7 +222,7 @@ def read_sample(
         outcome=read_numbers(frame, roles["outcome"][0]),
         covariates=encoding,
         features=encoding.read(frame),
-        treatment=read_treatment(frame, roles["treatment"][0], control) if roles["treatment"] else None,
+        treatment=cause,
         instruments=tuple(read_treatment(frame, name) for name in roles["instruments"]),
         clusters=read_clusters(frame, roles["cluster"][0]) if roles["cluster"] else None,
         weights=read_weights(frame, roles["weight"][0]) if roles["weight"] else np.ones(len(frame)),
