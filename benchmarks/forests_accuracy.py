@@ -65,7 +65,7 @@ def ours(case: str, seed: int) -> pd.DataFrame:
         fit = forests.CausalForest(trees=TREES).fit(train, treatment="w", **roles)
     else:
         fit = (forests.QuantileForest if kind == "quantile" else forests.RegressionForest)(TREES).fit(train, **roles)
-    answer = fit.predict(test, linear=True) if kind == "local_linear" else fit.predict(test)
+    answer = fit.predict(test, progress=False, **({"linear": True} if kind == "local_linear" else {}))
     return pd.DataFrame({name: answer[name].to_numpy().ravel("F") for name in ("estimate", "std_error")})
 
 

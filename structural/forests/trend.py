@@ -22,7 +22,7 @@ def linear_trend(sample: Sample, rows: Rows, target: np.ndarray) -> np.ndarray |
     target, fitted = target[rows.order] - centre, np.zeros((len(rows), len(_PENALTIES)))
     parts = [_products(design[folds == fold], target[folds == fold], weights[folds == fold]) for fold in range(_FOLDS)]
     for fold in range(_FOLDS):
-        products = sum(part for other, part in enumerate(parts) if other != fold)
+        products = np.sum(parts[:fold] + parts[fold + 1 :], axis=0)
         if products[0, 0] == 0:
             return None
         means = products[0] / products[0, 0]
