@@ -41,7 +41,7 @@ def import_bemb() -> tuple[Any, Any]:
     return BEMBFlex, ChoiceDataset
 
 
-def main(path: str, rate: float = 0.03, batch: float = 10_000, seconds: float = 100) -> None:
+def main(path: str, rate: float = 0.03, batch: float = 10_000, seconds: float = 50) -> None:
     model_class, dataset_class = import_bemb()
     arrays = {name: torch.as_tensor(values) for name, values in np.load(path).items()}
     users, items, category = int(arrays["users"]), len(arrays["category"]), arrays["category"]

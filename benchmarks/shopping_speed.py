@@ -44,7 +44,7 @@ def journey(peer: str | None = None) -> None:
     with tempfile.TemporaryDirectory() as folder:
         structural.save(fit, saved := Path(folder) / "fit.structural")
         for job in ("item_stage", "both_stages"):
-            print(job, in_fresh_process(__file__, job, saved, runs=3))
+            print(job, in_fresh_process(__file__, job, saved, runs=1))
         if peer:
             export(data, arrays := Path(folder) / "panel.npz")
             print("bemb", in_fresh_process(Path(__file__).with_name("shopping_bemb.py"), arrays, python=peer))
@@ -80,7 +80,7 @@ def large(users: str) -> None:
         found = {
             "purchases": len(data.purchases),
             "seconds": time.perf_counter() - began,
-            "converged": fit.diagnostics().ok,
+            "converged": "not converged" not in fit.diagnostics(),
         }
         found |= {f"{stage}_epochs": len(trace) for stage, trace in fit.traces.items()}
         return (
