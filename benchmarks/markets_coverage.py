@@ -1,4 +1,4 @@
-"""How often 95% intervals from market shares cover the truth: python benchmarks/markets_coverage.py [--gmm N] [--mcmc N]
+"""How often 95% intervals from shares cover the truth: python benchmarks/markets_coverage.py [--gmm N] [--mcmc N]
 
 Each data set has 80 markets of up to 6 items. The true merger comes from plain NumPy, with the true costs.
 """

@@ -95,11 +95,11 @@ def peer(job: str, folder: Path, draws: int) -> None:
     demographics = terms("0 + " + " + ".join(DEMOGRAPHICS))
 
     def estimate() -> dict[str, float]:
-        # The optimiser of pyblp's tutorial, without the numerical Hessian that it would add by default.
+        # The optimiser of pyblp's tutorial. By default it checks the Hessian, as we do; other jobs spare it that.
         options = {
             "optimization": pyblp.Optimization("bfgs", {"gtol": 1e-5}),
             "method": "1s",
-            "check_optimality": "gradient",
+            "check_optimality": "both" if job == "nevo" else "gradient",
         }
         if job == "large":
             both = (terms("1 + prices + quality + size"), terms("0 + prices + quality + size"))
@@ -133,7 +133,7 @@ def peer(job: str, folder: Path, draws: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=["nevo", "merger", "large"])
+    parser.add_argument("jobs", nargs="*", default=["nevo", "nevo-no-hessian", "merger", "large"])
     parser.add_argument("--only", choices=["structural", "pyblp"])
     parser.add_argument("--runs", type=int, default=3, help="fresh processes of ours; pyblp runs once")
     parser.add_argument("--peer-draws", type=int, default=40, help=f"pyblp's time is scaled from these to {DRAWS}")
