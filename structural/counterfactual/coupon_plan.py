@@ -21,9 +21,9 @@ QUANTITIES = ("own_profit", "rival_profit", "category_profit")
 _SCORES = {
     "model": "By the model",
     "held_out": "By tastes from held-out trips alone",
-    "replay": "Replayed on held-out deals",
+    "replay": "Replayed on held-out deals, their advertising included",
     "split": "From half the trips, by tastes from the other half",
-    "split_replay": "From half the trips, replayed on the other half's deals",
+    "split_replay": "From half the trips, replayed on the other half's deals with their advertising",
 }
 
 

@@ -251,6 +251,10 @@ def _findings(
                     True,
                 )
             )
+    if len(gains) == 3:
+        found.append(
+            Finding("Where deals are advertised, the replay can be twice the true gain. Use it to rank the policies.")
+        )
     if not checked:
         found.append(
             Finding("Only the model that chose the list has scored it. On real data that overstates the gain.")

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _MAX_RATE, _MAX_SENSITIVITY = 0.5, 10.0
 # A leak leaves too few offers unsold, in a panel thin enough that a fair part of them should be.
 _SHORTFALL, _THIN, _STANDARD_ERRORS = 0.7, 0.15, 5.0
-_MANY_IMPUTED = 0.2
+_MANY_IMPUTED, _OUTLIER = 0.2, 8.0
 
 
 @storable
@@ -103,6 +103,7 @@ def audit_panel(panel: Panel, prices: pd.DataFrame, notes: tuple[str, ...]) -> A
         ),
         _imputed_finding(measures, known=column is not None),
         _fixed_finding(panel.items[fixed], len(fixed)),
+        *_outlier_findings(panel),
         *map(Finding, notes),
     ]
     return Audit({name: float(value) for name, value in measures.items()}, by_item, tuple(findings))
@@ -216,3 +217,12 @@ def _fixed_finding(items: pd.Index, total: int) -> Finding:
     return Finding(
         message + ("the prior's alone." if len(items) == total else "borrowed from the other items."), problem=True
     )
+
+
+def _outlier_findings(panel: Panel) -> list[Finding]:
+    odd = np.abs(np.log(panel.prices / pd.DataFrame(panel.prices).median().to_numpy())) > np.log(_OUTLIER)
+    if not odd.any():
+        return []
+    cells = [(panel.items[item], panel.periods[period]) for period, item in np.argwhere(odd)[:4]]
+    message = f"{odd.sum():,} prices are over {_OUTLIER:g} times above or below their item's median"
+    return [Finding(f"{message} (item, period = {listing(cells, 3)}). Check them for typing errors.", problem=True)]
