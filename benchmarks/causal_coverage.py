@@ -65,7 +65,7 @@ CASES: dict[str, Callable[[int], Any]] = {
     "partially-linear": adjusted(causal.partially_linear, "linear", 1000, 10, learner="lasso"),
     "ipw": adjusted(causal.ipw, "linear", 2000, 10),
     "matching": adjusted(causal.matching, "linear", 2000, 10),
-    "double-selection-wide": adjusted(causal.double_selection, "linear", 500, 1000),
+    "double-selection-wide": adjusted(causal.double_selection, "linear", 400, 500),
     "balancing-wide": adjusted(causal.residual_balancing, "linear", 1000, 500),
     "outcome-forest": adjusted(causal.outcome_model, "nonlinear", 2000, 10),
     "late": complied,

@@ -131,3 +131,11 @@ def test_bad_input_and_failed_training_are_errors(shop, shop_fit):
         shop_fit.predict(shop.drop(columns="t"))
     with pytest.warns(match="outside the fitted range"):
         shop_fit.predict(shop.head().assign(p=100))
+
+
+def test_an_instrument_that_explains_little_gives_the_slope_and_error_of_2sls(shop):
+    shock, noise = np.random.default_rng(4).normal(size=(2, len(shop)))
+    price = 20 + shop.t + 0.4 * shop.z + 2 * shock
+    df = shop.assign(p=price, y=200 - 5 * price + 10 * shop.t + 10 * shock + 5 * noise)
+    linear, slope = causal.iv(df, "y ~ t + s + [p ~ z]"), causal.DeepIV().fit(df, **AIRLINE).summary().iloc[0]
+    assert abs(slope["estimate"] - linear.estimate) < linear.std_error < 1.1 * slope["std_error"]

@@ -224,3 +224,36 @@ def test_missing_values_are_refused_or_dropped_with_a_count(linear):
 def test_bad_input_is_named(linear, change, options, message):
     with pytest.raises(DataError, match=message), problems_allowed():
         quick(linear.head(500).assign(**change), **options)
+
+
+def stores(count, dose):
+    generator = np.random.default_rng(0)
+    store, (x, shock, noise) = generator.integers(count, size=4000), generator.normal(size=(3, 4000))
+    level = generator.normal(size=count)[store]
+    w = level + x + shock if dose else 1.0 * (generator.logistic(size=4000) < 0.7 * level + x / 2)
+    return pd.DataFrame({"store": pd.Categorical(store), "x": x, "w": w, "y": w + 2 * level + x + noise})
+
+
+@pytest.mark.parametrize(
+    ("estimator", "count", "dose", "cluster"),
+    [
+        *((each, 40, False, "store") for each in (causal.aipw, causal.ipw, causal.residual_balancing)),
+        (causal.aipw, 200, False, None),
+        *((each, 40, True, "store") for each in (causal.partially_linear, causal.double_selection)),
+        *((each, 400, True, None) for each in (causal.partially_linear, causal.double_selection)),
+    ],
+)
+def test_store_effects_are_removed_whole_even_when_errors_cluster_by_store(estimator, count, dose, cluster):
+    options = {"learner": "lasso"} if estimator in (causal.aipw, causal.partially_linear) else {}
+    roles = {"outcome": "y", "treatment": "w", "covariates": ["x", "store"], "cluster": cluster}
+    assert_near(estimator(stores(count, dose), **roles, **options), 1)
+
+
+def test_doubtful_designs_are_reported(linear):
+    with pytest.raises(DataError, match="contradict propensity="):
+        quick(linear.assign(reverse=1 - linear.propensity), propensity="reverse")
+    with pytest.warns(match="has only 3 clusters"):
+        causal.ipw(linear.assign(g=linear.index % 50, w=linear.index % 50 < 3), **ROLES, cluster="g")
+    priced = linear.assign(w=10 * linear.x0 + np.random.default_rng(1).normal(size=len(linear)))
+    with pytest.warns(match="% of the variance of 'w'"):
+        assert_near(causal.double_selection(priced.assign(y=priced.w + linear.x0 + np.sin(linear.index)), **ROLES), 1)

@@ -177,6 +177,7 @@ def test_a_saved_fit_keeps_its_robust_sets(df, formula, tmp_path):
         ("y ~ x * [d ~ z1]", {}, "inside the brackets"),
         ("x + [d ~ z1]", {}, "should look like"),
         ("y ~ z1 + [d ~ z1]", {}, "both a control and an instrument"),
+        ("y ~ d:x + [d ~ z1]", {}, "endogenous too"),
         ("y ~ [d + x ~ z1]", {}, "only 1 usable"),
         ("y ~ [d ~ I(2 * f)]", {"absorb": "f"}, r"only 0 usable.*I\(2 \* f\)"),
         ("y ~ [I(f / 3) ~ z1]", {"absorb": "f"}, "not identified"),
@@ -191,3 +192,8 @@ def test_a_saved_fit_keeps_its_robust_sets(df, formula, tmp_path):
 def test_bad_input_is_named(df, formula, options, message):
     with pytest.raises(DataError, match=message):
         causal.iv(df, formula, **options)
+
+
+def test_an_effect_that_rests_on_one_cluster_is_reported(df):
+    with pytest.warns(match="rests on about 1 of the 30 clusters"):
+        causal.iv(df.assign(after=(df.f == 0) & (df.g > 3)), "y ~ after", absorb=["f", "g"], cluster="f")

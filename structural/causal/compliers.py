@@ -10,7 +10,8 @@ from structural import scores
 from structural.causal.adjustment.comparison import Comparison
 from structural.causal.adjustment.doubly_robust import over_splits, pooled, second_learner
 from structural.causal.iv_estimate import IVEstimate, critical_f
-from structural.causal.learners import CrossFitter, learner_name
+from structural.causal.labels import label_codes
+from structural.causal.learners import CrossFitter, check_shock, learner_name
 from structural.causal.linear.design import Block, Design
 from structural.causal.linear.iv import EXCLUSION, estimate_design
 from structural.causal.robust_sets import MomentTest
@@ -26,6 +27,11 @@ _REMEDY = "Keep only rows for which the instrument could have gone either way, o
 class _Ratio(NamedTuple):
     score: Score
     overlap: Finding
+
+
+class _Residuals(NamedTuple):
+    values: np.ndarray
+    findings: list[Finding]
 
 
 def late(
@@ -66,7 +72,7 @@ def late(
         estimate = _compliers(comparison, fits)
     else:
         parts = over_splits(lambda fitter: _residuals(comparison, fitter, *learners), comparison, None, *plan)
-        estimate = _partially_linear(comparison, np.mean(parts, axis=0), seed)
+        estimate = _partially_linear(comparison, parts, seed)
     adjusted = f", with {learner_name(learner)} learners" * bool(sample.covariates.names)
     estimate = dataclasses.replace(
         estimate,
@@ -111,7 +117,10 @@ def _compliers(comparison: Comparison, fits: list[_Ratio]) -> IVEstimate:
     test = MomentTest(parts.values[:, None], *scores.covariance_of(uncentred, sample.clusters))
     estimate = IVEstimate(**vars(base), first_stage=first_stage, tests=(test,))
     overlap = max((fit.overlap for fit in fits), key=lambda finding: finding.problem)
-    return dataclasses.replace(estimate, findings=(overlap, *base.findings, *estimate.strength_findings()))
+    return dataclasses.replace(
+        estimate,
+        findings=(overlap, *base.findings, *comparison.thin(sample.instruments[0]), *estimate.strength_findings()),
+    )
 
 
 def _instrument_columns(instruments: tuple[Treatment, ...]) -> dict[str, np.ndarray]:
@@ -125,21 +134,17 @@ def _instrument_columns(instruments: tuple[Treatment, ...]) -> dict[str, np.ndar
     return columns
 
 
-def _residuals(comparison: Comparison, fitter: CrossFitter, learner: Any, treatment_learner: Any) -> np.ndarray:
+def _residuals(comparison: Comparison, fitter: CrossFitter, learner: Any, treatment_learner: Any) -> _Residuals:
     sample = comparison.sample
-    residuals = [sample.outcome - fitter.predict(learner, sample.outcome)]
-    for name, values in (
-        {comparison.treatment.name: comparison.treated} | _instrument_columns(sample.instruments)
-    ).items():
-        expected = fitter.predict(treatment_learner, values)
-        scores.require_variation(values[:, None], expected[:, None], repr(name))
-        residuals.append(values - expected)
-    return np.column_stack(residuals)
+    columns = {comparison.treatment.name: comparison.treated} | _instrument_columns(sample.instruments)
+    shocks = {name: fitter.residual(treatment_learner, values) for name, values in columns.items()}
+    findings = [check_shock(name, columns[name], shock) for name, shock in shocks.items()]
+    return _Residuals(np.column_stack([fitter.residual(learner, sample.outcome), *shocks.values()]), findings)
 
 
-def _partially_linear(comparison: Comparison, residuals: np.ndarray, seed: int) -> IVEstimate:
+def _partially_linear(comparison: Comparison, parts: list[_Residuals], seed: int) -> IVEstimate:
     sample = comparison.sample
-    residuals = residuals[kept := sample.weights > 0]
+    residuals = np.mean([part.values for part in parts], axis=0)[kept := sample.weights > 0]
     design = Design(
         Block((sample.outcome_name,), residuals[:, :1]),
         Block((), residuals[:, :0]),
@@ -147,5 +152,7 @@ def _partially_linear(comparison: Comparison, residuals: np.ndarray, seed: int) 
         Block(tuple(_instrument_columns(sample.instruments)), residuals[:, 2:]),
         clusters=() if sample.clusters is None else (np.unique(sample.clusters[kept], return_inverse=True)[1],),
         weights=sample.weights[kept],
+        absorbed=[np.unique(codes[kept], return_inverse=True)[1] for codes in label_codes(sample).values()],
+        findings=tuple(parts[0].findings),
     )
     return estimate_design(design, "2sls", "hc1", None, seed)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from structural.causal.labels import for_learning
 from structural.errors import DataError
 from structural.tables.sample import Sample, column_names, read_clusters
 
@@ -19,6 +20,7 @@ def content_order(sample: Sample) -> np.ndarray:
 
 def deal(sample: Sample, count: int, generator: np.random.Generator, strata: np.ndarray | None = None) -> np.ndarray:
     """Each row's fold. A cluster stays whole, and each stratum is spread evenly."""
+    sample = for_learning(sample)
     strata = np.zeros(len(sample)) if strata is None else strata
     if sample.clusters is None:
         units, order = np.arange(len(sample)), content_order(sample)

@@ -9,10 +9,13 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
+from structural.causal.labels import for_learning, with_label_means, without_labels
 from structural.errors import DataError, listing, require_one_of, show
 from structural.forests.training import out_of_bag_means
 from structural.numerics.cross_fitted import fit_folds
 from structural.numerics.memory import require_memory
+from structural.results.result import Finding
+from structural.scores import require_variation
 from structural.tables.sample import Sample, Treatment
 
 LEARNERS = ("auto", "forest", "lasso", "linear", "logit")
@@ -20,6 +23,8 @@ _FEWEST_ROWS = 5
 _BENT, _CROSSED, _KNOTS = 20, 10, (0.2, 0.4, 0.6, 0.8)
 _FOREST_TREES, _CORRECTING_TREES, _ROWS_FOR_TREES = 500, 100, 100
 _NEVER = 1e-12
+_NO_VARIATION, _LITTLE_VARIATION = 0.002, 0.05
+_SHRINKING = ("auto", "forest", "lasso")
 
 
 def require_learner(argument: str, learner: Any) -> None:
@@ -45,6 +50,19 @@ def indicator_matrix(sample: Sample) -> tuple[np.ndarray, list[str]]:
     if not sample.covariates.levels:
         return sample.features, list(sample.covariates.names)
     return sample.covariates.indicators(sample.features)
+
+
+def check_shock(name: str, values: np.ndarray, shock: np.ndarray) -> Finding:
+    """Whether the covariates leave enough of a column. Prices differ mostly between products, so a dose needs less."""
+    share = float(np.min(shock.var(axis=0) / values.var(axis=0)))
+    if is_binary(values) or share < _NO_VARIATION:
+        require_variation(values.reshape(len(values), -1), (values - shock).reshape(len(values), -1), repr(name))
+    words = f"The covariates leave {100 * share:.2g}% of the variance of {name!r}."
+    if share >= _LITTLE_VARIATION:
+        return Finding(words)
+    return Finding(
+        f"{words} If a rule of theirs sets it, that is only the model's error, and no effect is identified.", True
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,12 +101,20 @@ class CrossFitter:
             index = self._corrected(index, target, weights, binary)
         return expit(index) if binary else index
 
-    def by_arm(self, learner: Any, target: np.ndarray, arms: Treatment, needed: Any = None) -> np.ndarray:
-        """The target's mean under each arm, learned within that arm. Arms that are not `needed` get zero."""
-        predicted = np.zeros((len(target), len(arms.arms or ())))
-        for arm in range(predicted.shape[1]) if needed is None else needed:
-            predicted[:, arm] = self.predict(learner, target, arms.values == arm)
-        return predicted
+    def residual(self, learner: Any, target: np.ndarray) -> np.ndarray:
+        left = target - self.predict(learner, target)
+        return without_labels(self.sample, left) if learner in _SHRINKING else left
+
+    def by_arm(self, learner: Any, target: np.ndarray, arms: Treatment) -> np.ndarray:
+        """The target's mean under each arm, learned within that arm."""
+        columns = []
+        for inside in arms.indicators.T:
+            predicted, weights = self.predict(learner, target, inside > 0), self.sample.weights * inside
+            shrunk = learner in _SHRINKING
+            columns.append(
+                with_label_means(self.sample, predicted, target, weights, self.folds) if shrunk else predicted
+            )
+        return np.column_stack(columns)
 
     def propensities(self, learner: Any, arms: Treatment) -> np.ndarray:
         """Each arm's odds are learned against the commonest, which is a multinomial logit if the learner is a logit."""
@@ -110,7 +136,9 @@ class CrossFitter:
                 )
 
     def _forest(self, target: np.ndarray, weights: np.ndarray, trees: int) -> np.ndarray:
-        return out_of_bag_means(self.sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress)
+        return out_of_bag_means(
+            for_learning(self.sample), target, weights > 0, trees=trees, seed=self.seed, progress=self.progress
+        )
 
     def _corrected(self, index: np.ndarray, target: np.ndarray, weights: np.ndarray, binary: bool) -> np.ndarray:
         """Add as much of a forest of the residuals as lowers the held-out loss, which may be none."""

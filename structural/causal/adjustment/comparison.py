@@ -8,6 +8,7 @@ import pandas as pd
 
 from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.folds import deal, given_folds
+from structural.causal.labels import thin_labels
 from structural.causal.learners import indicator_matrix
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.results.estimate import Estimate
@@ -16,6 +17,7 @@ from structural.scores import ESTIMANDS, Average
 from structural.tables.frames import as_frame
 from structural.tables.sample import Sample, Treatment, read_sample
 
+_FEWEST_ROWS, _FEW_UNITS = 5, 10
 UNCONFOUNDED = "Given the covariates, the treatment is as good as random, and it does not affect them."
 
 
@@ -64,8 +66,33 @@ class Comparison(NamedTuple):
             raise DataError(
                 f"{estimator} compares two arms, but column {name!r} has {len(arms)}. Use aipw, with estimand='ate'."
             )
-        if (few := np.flatnonzero((self.sample.weights > 0) @ self.treatment.indicators < 2)).size:
-            raise DataError(f"Column {name!r} is {arms[few[0]]!r} in fewer than two rows, so no standard error exists.")
+        counts, units = self._counts(self.treatment)
+        if (few := np.flatnonzero((counts < _FEWEST_ROWS) | (units < 2))).size:
+            raise DataError(
+                f"Column {name!r} is {arms[few[0]]!r} in only {counts[few[0]]} rows, or only in one cluster: too few "
+                "for a standard error. Merge or drop that arm."
+            )
+
+    def thin(self, arms: Treatment) -> list[Finding]:
+        """Problems with arms that lie in few clusters, or that many labels of a covariate lack."""
+        if arms.arms is None:
+            return []
+        findings = (
+            [] if self.estimand in ("slope", "overlap") else thin_labels(self.sample, arms.indicators, self.target)
+        )
+        if (fewest := self._counts(arms)[1].min()) < _FEW_UNITS:
+            units = "rows" if self.sample.clusters is None else "clusters"
+            findings.append(
+                Finding(f"An arm of {arms.name!r} has only {fewest} {units}, so the interval is too narrow.", True)
+            )
+        return findings
+
+    def _counts(self, arms: Treatment) -> tuple[np.ndarray, np.ndarray]:
+        """Each arm's rows, and its independent units."""
+        inside = arms.indicators.T * self.sample.weights > 0
+        if self.sample.clusters is None:
+            return inside.sum(axis=1), inside.sum(axis=1)
+        return inside.sum(axis=1), np.array([len(np.unique(self.sample.clusters[rows])) for rows in inside])
 
     @property
     def treated(self) -> np.ndarray:
@@ -104,7 +131,7 @@ class Comparison(NamedTuple):
         base = mean.to_estimate(
             f"{subject}{against} for {sample.outcome_name}, by {method}",
             self.names,
-            findings=(*self.dropped, *findings),
+            findings=(*self.dropped, *findings, *self.thin(self.treatment)),
             assumptions=(UNCONFOUNDED, *assumptions),
             scores=self.scores(mean) if len(mean.influence) == len(sample) else None,
             observations=len(sample),

@@ -9,7 +9,8 @@ import numpy as np
 from structural import scores
 from structural.causal.adjustment.comparison import Comparison, inverse_weights
 from structural.causal.adjustment.effect import AverageEffect
-from structural.causal.learners import CrossFitter, learner_name, require_learner
+from structural.causal.labels import lost_degrees
+from structural.causal.learners import CrossFitter, check_shock, learner_name, require_learner
 from structural.errors import DataError, listing
 from structural.numerics.threads import progress_bar
 from structural.results.estimate import Estimate
@@ -110,15 +111,11 @@ def partially_linear(
     treatment_learner = second_learner(learner, treatment_learner)
 
     def fit(fitter: CrossFitter) -> Split:
-        expected = fitter.predict(treatment_learner, dose.values)
-        scores.require_variation(dose.values[:, None], expected[:, None], repr(dose.name))
-        left, shock = sample.outcome - fitter.predict(learner, sample.outcome), dose.values - expected
-        score = scores.partially_linear_score(left, shock)
+        left, shock = fitter.residual(learner, sample.outcome), fitter.residual(treatment_learner, dose.values)
+        unexplained, score = check_shock(dose.name, dose.values, shock), scores.partially_linear_score(left, shock)
         residual = left - scores.average(score, sample.weights).values * shock
-        unexplained = Finding(
-            f"The covariates leave {shock.var() / dose.values.var():.0%} of the treatment's variance."
-        )
-        chances = None if dose.arms is None else np.c_[1 - expected, expected]
+        chance = np.clip(dose.values - shock, 0, 1)
+        chances = None if dose.arms is None else np.c_[1 - chance, chance]
         return Split(score, residual, Score(np.ones(len(sample)), shock**2), chances, (unexplained,))
 
     fits = over_splits(fit, comparison, None if dose.arms is None else dose.values, folds, repeats, seed, progress)
@@ -164,7 +161,10 @@ def aipw_split(
         chances = fitter.propensities(treatment_learner, arms)
         chances, finding = scores.check_overlap(chances, received, arms.arms or (), estimand, name=repr(arms.name))
     else:
-        chances, finding = known, Finding("The propensities were given.")
+        pairs = zip(arms.arms or (), received.T, known.T, strict=True)
+        checks = [(got, given, sample.weights, sample.clusters, f"arm {arm!r}") for arm, got, given in pairs][1:]
+        doubts = [finding for check in checks for finding in scores.check_known(*check)]
+        chances, finding = known, doubts[0] if doubts else Finding("The propensities were given, and fit the data.")
     predicted = fitter.by_arm(learner, sample.outcome, arms)
     residual = sample.outcome - (received * predicted).sum(axis=1)
     if arms.binary:
@@ -215,6 +215,8 @@ def known_propensities(comparison: Comparison, given: Any) -> np.ndarray:
 def _result(comparison: Comparison, method: str, fits: list[Split]) -> AverageEffect:
     sample = comparison.sample
     mean = scores.average(pooled([fit.score for fit in fits]), sample.weights, sample.clusters)
+    if comparison.estimand == "slope":
+        mean = mean._replace(influence=mean.influence * lost_degrees(sample))
     findings = list(max((fit.findings for fit in fits), key=lambda found: any(f.problem for f in found)))
     if len(fits) > 1:
         each = [scores.average(fit.score, sample.weights).values[0] for fit in fits]

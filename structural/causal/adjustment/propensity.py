@@ -107,8 +107,9 @@ def _logit(comparison: Comparison) -> _Logit:
     sample, arms, estimand, _ = comparison
     (matrix, names), findings = indicator_matrix(sample), []
     if _ROWS_PER_COLUMN * len(names) > arms.indicators.sum(axis=0).min():
-        kept, finding = confounders(comparison, matrix, names)
-        matrix, findings = matrix[:, kept], [finding]
+        kept, finding = confounders(comparison)
+        unchosen = set(sample.covariates.names) - {sample.covariates.names[place] for place in kept}
+        matrix, findings = matrix[:, [name not in unchosen for name in names]], [finding]
     fits = fit_folds(matrix, arms.values, sample.weights, np.zeros(len(sample), int), logistic=True, lasso=False)
     index = fits.averaged(matrix)
     chances = np.c_[expit(-index), expit(index)]

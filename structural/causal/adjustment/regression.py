@@ -8,7 +8,8 @@ import numpy as np
 from structural import scores
 from structural.causal.adjustment.comparison import Comparison
 from structural.causal.adjustment.effect import AverageEffect
-from structural.causal.learners import CrossFitter, indicator_matrix, is_binary
+from structural.causal.labels import lost_degrees, with_label_means, without_labels
+from structural.causal.learners import CrossFitter, check_shock, indicator_matrix, is_binary
 from structural.errors import DataError, listing
 from structural.numerics.balancing import balancing_weights
 from structural.numerics.cross_fitted import fit_folds
@@ -16,6 +17,7 @@ from structural.numerics.lasso import select_columns
 from structural.numerics.regression import regress
 from structural.results.result import Finding
 from structural.scores import Average, Score
+from structural.tables.sample import Sample
 
 _SPARSE = "The outcome is close to linear in a few of the covariates."
 _POOR_BALANCE, _NO_BALANCE, _FEW_EFFECTIVE = 0.25, 0.5, 30
@@ -39,21 +41,19 @@ def double_selection(
     """
     roles = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster, "weight": weight}
     comparison = Comparison.read(data, "slope", ["slope"], missing=missing, control=control, **roles)
-    sample, doses = comparison.sample, _doses(comparison)
-    matrix, names = indicator_matrix(sample)
-    kept, finding = confounders(comparison, matrix, names)
-    controls, root = (
-        np.c_[np.ones(len(sample)), matrix[:, kept] - matrix[:, kept].mean(axis=0)],
-        np.sqrt(sample.weights),
-    )
-    fitted = regress(controls * root[:, None], doses * root[:, None])
-    controls = controls[:, fitted.kept]
-    scores.require_variation(doses, controls @ fitted.coefficients, repr(comparison.treatment.name))
-    labels = [*comparison.names, *np.array(["intercept", *(names[place] for place in kept)])[fitted.kept]]
-    every = scores.project(sample.outcome, np.c_[doses, controls], labels, sample.weights)
-    mean = Average(every.values[: doses.shape[1]], every.influence[:, : doses.shape[1]], sample.clusters)
+    if comparison.treatment.arms is not None:
+        comparison.require_arms("double_selection", binary=False)
+    sample, doses, (chosen, finding) = comparison.sample, _doses(comparison), confounders(comparison)
+    free = _free(sample, np.c_[sample.outcome, doses, sample.features[:, chosen]])
+    root, first = np.sqrt(sample.weights)[:, None], 1 + doses.shape[1]
+    fitted = regress(free[:, first:] * root, free[:, 1:first] * root)
+    controls = free[:, first:][:, fitted.kept]
+    unexplained = check_shock(comparison.treatment.name, doses, free[:, 1:first] - controls @ fitted.coefficients)
+    labels = [*comparison.names, *(sample.covariates.names[place] for place in chosen[fitted.kept])]
+    every = scores.project(free[:, 0], np.c_[free[:, 1:first], controls], labels, sample.weights)
+    mean = Average(every.values[: first - 1], every.influence[:, : first - 1] * lost_degrees(sample), sample.clusters)
     assumed = ["The outcome and the treatment are close to linear in a few of the covariates."]
-    return comparison.result("double selection", mean, [finding], assumptions=assumed)
+    return comparison.result("double selection", mean, [finding, unexplained], assumptions=assumed)
 
 
 def residual_balancing(
@@ -94,7 +94,9 @@ def residual_balancing(
         row_weights[rows] = shares * target_mass.sum() / sample.weights[rows]
         gaps = np.maximum(gaps, np.abs(shares @ scaled[rows] - target))
         fits = fit_folds(matrix, sample.outcome, sample.weights * rows, folds, logistic=False, lasso=True)
-        predicted[:, arm], held_out[:, arm] = fits.averaged(matrix), fits.held_out(matrix, folds)
+        own = sample.outcome, sample.weights * rows
+        predicted[:, arm] = with_label_means(sample, fits.averaged(matrix), *own, None)
+        held_out[:, arm] = with_label_means(sample, fits.held_out(matrix, folds), *own, folds)
     # A lasso's own residuals understate the noise, so the error comes from held-out ones.
     mean = weighted_residuals(comparison, held_out, row_weights)
     mean = mean._replace(values=weighted_residuals(comparison, predicted, row_weights).values)
@@ -102,18 +104,25 @@ def residual_balancing(
     return comparison.result("residual balancing", mean, findings, row_weights=row_weights, assumptions=[_SPARSE])
 
 
-def confounders(comparison: Comparison, matrix: np.ndarray, names: list[str]) -> tuple[np.ndarray, Finding]:
-    """The columns that a lasso keeps for the outcome or for the treatment."""
-    sample = comparison.sample
-
-    def centred(values: np.ndarray) -> np.ndarray:
-        deviations = (values - sample.weights @ values / len(sample)) * (np.ptp(values, axis=0) > 0)
-        return deviations * np.sqrt(sample.weights)[:, None]
-
-    columns, targets = centred(matrix), centred(np.c_[sample.outcome, _doses(comparison)])
-    kept = np.unique(np.concatenate([select_columns(columns, target, sample.clusters) for target in targets.T]))
+def confounders(comparison: Comparison) -> tuple[np.ndarray, Finding]:
+    """The numeric covariates that a lasso keeps for the outcome or for the treatment, once labels are absorbed."""
+    sample, names = comparison.sample, comparison.sample.covariates.names
+    numeric, root = np.flatnonzero([name not in sample.covariates.levels for name in names]), np.sqrt(sample.weights)
+    columns, targets = (
+        _free(sample, v) * root[:, None]
+        for v in (sample.features[:, numeric], np.c_[sample.outcome, _doses(comparison)])
+    )
+    kept = numeric[
+        np.unique(np.concatenate([select_columns(columns, target, sample.clusters) for target in targets.T]))
+    ]
     chosen = listing([names[place] for place in kept], 10) or "none"
-    return kept, Finding(f"The lasso kept {len(kept)} of {len(names):,} covariates: {chosen}.")
+    return kept, Finding(f"The lasso kept {len(kept)} of {len(numeric):,} numeric covariates: {chosen}.")
+
+
+def _free(sample: Sample, values: np.ndarray) -> np.ndarray:
+    """Less their means and the labels' effects. A column that only rounding keeps from zero becomes zero."""
+    free = without_labels(sample, values - sample.weights @ values / len(sample))
+    return free * (np.linalg.norm(free, axis=0) > 1e-10 * np.linalg.norm(values, axis=0))
 
 
 def weighted_residuals(comparison: Comparison, predicted: np.ndarray, row_weights: np.ndarray) -> Average:

@@ -11,14 +11,14 @@ from structural.causal.curves.curve import Curve
 from structural.causal.curves.deep_fit import DeepIVFit, Ensemble
 from structural.causal.curves.first_stage import fit_first_stage
 from structural.causal.curves.losses import integral_loss
-from structural.causal.curves.reading import read_instrumented
+from structural.causal.curves.reading import instrument_features, read_instrumented
 from structural.causal.curves.training import Job, Plan, train
 from structural.causal.folds import content_order, deal
 from structural.errors import DataError, require_count, require_one_of
 from structural.numerics.precision import in_float64
 from structural.results.result import Finding
 
-_FEWEST_ROWS = 300
+_FEWEST_ROWS, _VALUES_FOR_BENDS = 300, 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,7 +97,10 @@ class DeepIV:
         sample, dose, findings = read_instrumented(
             data, missing, _FEWEST_ROWS, cluster=cluster, control=control, **roles
         )
-        basis, generator = Basis.of(dose, bumps=True), np.random.default_rng(seed)
+        values = len(np.unique(instrument_features(sample)[0], axis=0))
+        if dose.arms is None and values < _VALUES_FOR_BENDS:
+            findings.append(Finding(f"The instruments take only {values} values, so the curve is held to be a line."))
+        basis, generator = Basis.of(dose, bumps=values >= _VALUES_FOR_BENDS), np.random.default_rng(seed)
         plan = Plan(self.hidden, self.learning_rate, 0.01, 0.0, self.max_steps, generator, progress)
         first = fit_first_stage(sample, basis, deal(sample, self.networks, generator), self.components, plan)
 
@@ -118,10 +121,11 @@ class DeepIV:
             basis=basis,
             findings=tuple(findings),
             ensemble=ensemble,
+            split=self.intervals == "split",
             first_stage_loss=losses[0] + (0.0 if basis.arms else np.log(basis.scale * np.sqrt(2 * np.pi))),
             second_stage_loss=losses[1] * ensemble.scale**2,
         )
-        fit = fit.refitted(sample, aside, first.means.mean(axis=0)) if aside.any() else fit
+        fit = fit.refitted(sample, aside if fit.split else ~aside, first.shifts)
         fit.warn_of_problems()
         return fit
 

@@ -77,9 +77,13 @@ class Ensemble:
         return self.encoder(_with_centres(features, centres, self.treatment_model)), centres
 
     def _in_units(self, raw: list[np.ndarray], centres: np.ndarray) -> np.ndarray:
-        coefficients = self.scale * np.array(raw, float)
-        coefficients[..., 0] -= np.sum(coefficients * centres, axis=2)
-        return coefficients
+        return _uncentred(self.scale * np.array(raw, float), centres)
+
+
+def _uncentred(coefficients: np.ndarray, centres: np.ndarray) -> np.ndarray:
+    """From coefficients of the functions less `centres` to those of the functions themselves."""
+    constant = coefficients[..., :1] - np.sum(coefficients * centres, axis=-1, keepdims=True)
+    return np.concatenate([constant, coefficients[..., 1:]], axis=-1)
 
 
 def _with_centres(features: np.ndarray, centres: np.ndarray, treatment_model: TreatmentModel) -> np.ndarray:
@@ -99,45 +103,54 @@ class DeepIVFit(Curve):
     ensemble: Ensemble
     first_stage_loss: float
     second_stage_loss: float
+    split: bool
     directions: np.ndarray | None = None
     series: Series | None = None
 
     @property
     def title(self) -> str:
-        intervals = "dropout" if self.series is None else "data splitting"
+        intervals = "data splitting" if self.split else "dropout"
         return f"Deep IV of {self.outcome} on {self.treatment}, with intervals by {intervals}"
 
-    def refitted(self, sample: Sample, aside: np.ndarray, expected: np.ndarray) -> "DeepIVFit":
-        """The fit with a correction by 2SLS on the rows set `aside`, linear in the top layers' main directions."""
+    def refitted(self, sample: Sample, rows: np.ndarray, shifts: np.ndarray) -> "DeepIVFit":
+        """The fit with a correction by 2SLS on these rows, which undoes the networks' shrinkage of the average effect.
+
+        After a split the correction also varies along the top layers' main directions.
+        """
         assert sample.treatment is not None
-        units, linear = self.ensemble.top_layers(self.typical_features), self.basis.arms or 2
-        _, lengths, directions = np.linalg.svd(units - units.mean(axis=0), full_matrices=False)
-        count = min(
-            _COMPONENTS,
-            int(aside.sum()) // (_ROWS_PER_TERM * linear),
-            int(np.sum(lengths > 1e-4 * np.linalg.norm(units))),
-        )
-        fit = dataclasses.replace(self, directions=directions[:count].T / lengths[:count])
-        features, actual = sample.features[aside], self.basis(sample.treatment.values[aside])
-        functions, pairs = fit._functions(features), np.argwhere(np.ones((count + 1, linear)))
-        left = sample.outcome[aside] - np.sum(self.ensemble.each(features).mean(axis=0) * actual, axis=1)
-        terms, instruments = (products(functions, values, pairs) for values in (actual, expected[aside]))
-        clusters = None if sample.clusters is None else sample.clusters[aside]
+        linear = self.basis.arms or 2
+        count = min(_COMPONENTS, int(rows.sum()) // (_ROWS_PER_TERM * linear)) * self.split
+        fit = dataclasses.replace(self, directions=self._main_directions(count) if count else None)
+        features, actual = sample.features[rows], self.basis(sample.treatment.values[rows])
+        functions = fit._functions(features)
+        pairs = np.argwhere(np.ones((functions.shape[1], linear)))
+        left = sample.outcome[rows] - np.sum(self.ensemble.each(features).mean(axis=0) * actual, axis=1)
+        terms = products(functions, actual - self.ensemble.treatment_model.centres(features), pairs)
+        instruments = products(functions, np.c_[np.ones(len(left)), shifts[rows, 1:]], pairs)
+        clusters = None if sample.clusters is None else sample.clusters[rows]
         return dataclasses.replace(fit, series=Series.fit(left, pairs, terms, instruments, clusters))
 
+    def _main_directions(self, count: int) -> np.ndarray:
+        units = self.ensemble.top_layers(self.typical_features)
+        _, lengths, directions = np.linalg.svd(units - units.mean(axis=0), full_matrices=False)
+        count = min(count, int(np.sum(lengths > 1e-4 * np.linalg.norm(units))))
+        return directions[:count].T / lengths[:count]
+
     def _functions(self, features: np.ndarray) -> np.ndarray:
-        return np.c_[np.ones(len(features)), self.ensemble.top_layers(features) @ self.directions]
+        ones = np.ones((len(features), 1))
+        return ones if self.directions is None else np.c_[ones, self.ensemble.top_layers(features) @ self.directions]
 
     def _coefficients(self, features: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        each = self.ensemble.each(features)
+        assert self.series is not None
+        each, centres = self.ensemble.each(features), self.ensemble.treatment_model.centres(features)
         mean = each.mean(axis=0)
         # Each network leaves out one fold, so their spread is scaled up as a jackknife's is.
         between = (each - mean) * np.sqrt((len(each) - 1) / len(each))
-        if self.series is None:
-            return mean, np.concatenate([between, self.ensemble.dropout_deviations(features)])
-        # The sandwich covers only the directions that were refitted; the networks' spread stands for the others.
-        correction, deviations = self.series(self._functions(features), len(self.basis))
-        return mean + correction, np.concatenate([between, deviations])
+        correction, sandwich = (
+            _uncentred(part, centres) for part in self.series(self._functions(features), len(self.basis))
+        )
+        masked = between[:0] if self.split else self.ensemble.dropout_deviations(features)
+        return mean + correction, np.concatenate([between, sandwich, masked])
 
     def _usual_doses(self, features: np.ndarray) -> np.ndarray:
         return np.clip(self.ensemble.treatment_model.usual_doses(features), *self.dose_range)

@@ -8,7 +8,7 @@ import numpy as np
 from structural import scores
 from structural.causal.curves.basis import Basis
 from structural.causal.curves.losses import Mixture, Treated, arm_deviance, dose_deviance, softmax
-from structural.causal.curves.network import Encoder, Weights, outputs
+from structural.causal.curves.network import Encoder, Inputs, Weights, outputs
 from structural.causal.curves.reading import covariate_levels, instrument_features
 from structural.causal.curves.training import Job, Plan, Trained, train
 from structural.errors import DataError
@@ -33,12 +33,7 @@ class TreatmentModel:
 
     def centres(self, features: np.ndarray) -> np.ndarray:
         """`[row, function]`: the means of the dose or of the arms' indicators, and zero for the other functions."""
-        raw, centres = self._raw(features), np.zeros((len(features), len(self.basis)))
-        if self.basis.arms:
-            centres[:, 1:] = softmax(raw, np)[:, 1:]
-        else:
-            centres[:, 1] = Mixture.of(raw, np).mean
-        return centres
+        return _centres(self._raw(features), self.basis)
 
     def usual_doses(self, features: np.ndarray) -> np.ndarray:
         """`[row, 2]`: two standard deviations either side of the mean dose."""
@@ -52,9 +47,13 @@ class TreatmentModel:
 
 
 class FirstStage(NamedTuple):
-    """`means[2, row, function]`: two independent estimates of the basis's mean given covariates and instruments."""
+    """`means[2, row, function]`: two independent estimates of the basis's mean given covariates and instruments.
+
+    `shifts[row, function]` is what the instruments move the means of the dose or of the arms' indicators by.
+    """
 
     means: np.ndarray
+    shifts: np.ndarray
     without_instruments: TreatmentModel
     networks: list[Trained]
     relevance: Finding
@@ -71,18 +70,25 @@ def fit_first_stage(sample: Sample, basis: Basis, folds: np.ndarray, components:
     )
     data = Treated(encoder(features), treatment)
     blind = Treated(encoder(np.c_[sample.features, np.zeros(shifters.shape)]), treatment)
-    jobs = [Job.holding_out(folds, fold, data, encoder, width, plan) for fold in range(folds.max() + 1)]
-    jobs.append(Job.holding_out(folds, 0, blind, encoder, width, plan))
-    *networks, blinded = train(arm_deviance if basis.arms else dose_deviance, jobs, plan, "First stage")
-    raw = np.empty((len(sample), width), np.float32)
-    for fold, network in enumerate(networks):
-        raw[folds == fold] = outputs(network.weights, encoder(features[folds == fold]), np)
-    held = folds == 0
-    unaided = outputs(blinded.weights, type(blind.inputs)(*(part[held] for part in blind.inputs)), np)
-    relevance = _relevance(sample, basis, held, raw[held], unaided)
-    return FirstStage(
-        _means(raw, basis, plan.generator), TreatmentModel(encoder, blinded.weights, basis), networks, relevance
-    )
+    count = folds.max() + 1
+    jobs = [Job.holding_out(folds, fold, rows, encoder, width, plan) for rows in (data, blind) for fold in range(count)]
+    networks = train(arm_deviance if basis.arms else dose_deviance, jobs, plan, "First stage")
+    raw = np.empty((2, len(sample), width), np.float32)
+    for place, (job, network) in enumerate(zip(jobs, networks, strict=True)):
+        held = folds == place % count
+        raw[place // count, held] = outputs(network.weights, Inputs(*(part[held] for part in job.data.inputs)), np)
+    aided, unaided = (_centres(each, basis) for each in raw)
+    model, relevance = TreatmentModel(encoder, networks[-1].weights, basis), _relevance(sample, basis, aided, unaided)
+    return FirstStage(_means(raw[0], basis, plan.generator), aided - unaided, model, networks[:count], relevance)
+
+
+def _centres(raw: np.ndarray, basis: Basis) -> np.ndarray:
+    centres = np.zeros((len(raw), len(basis)))
+    if basis.arms:
+        centres[:, 1:] = softmax(raw, np)[:, 1:]
+    else:
+        centres[:, 1] = Mixture.of(raw, np).mean
+    return centres
 
 
 def _means(raw: np.ndarray, basis: Basis, generator: np.random.Generator) -> np.ndarray:
@@ -96,17 +102,12 @@ def _means(raw: np.ndarray, basis: Basis, generator: np.random.Generator) -> np.
     return np.stack([np.vstack([averaged(block) for block in blocks]) for _ in range(2)]).astype(np.float32)
 
 
-def _relevance(sample: Sample, basis: Basis, held: np.ndarray, aided: np.ndarray, unaided: np.ndarray) -> Finding:
+def _relevance(sample: Sample, basis: Basis, aided: np.ndarray, unaided: np.ndarray) -> Finding:
     """Whether the instruments lower the squared error of held-out treatments. If not, the curve is a correlation."""
     assert sample.treatment is not None
-    if basis.arms:
-        actual, predicted = sample.treatment.indicators[held], [softmax(raw, np) for raw in (aided, unaided)]
-    else:
-        actual = basis.standardised(sample.treatment.values[held])[:, None]
-        predicted = [Mixture.of(raw, np).mean[:, None] for raw in (aided, unaided)]
-    with_them, without = (np.sum((actual - each) ** 2, axis=1) for each in predicted)
-    clusters = None if sample.clusters is None else sample.clusters[held]
-    gain = scores.average(Score(without - with_them), clusters=clusters).to_estimate("", ["gain"])
+    actual, linear = basis(sample.treatment.values), slice(1, basis.arms or 2)
+    with_them, without = (np.sum((actual - each)[:, linear] ** 2, axis=1) for each in (aided, unaided))
+    gain = scores.average(Score(without - with_them), clusters=sample.clusters).to_estimate("", ["gain"])
     statistic, name = gain.estimate / max(gain.std_error, 1e-300), sample.treatment.name
     words = (
         f"On held-out rows, the instruments explain {gain.estimate / without.mean():.1%} of what the covariates leave "

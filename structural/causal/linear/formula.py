@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from structural.errors import DataError
+from structural.tables.expressions import columns_of
 from structural.tables.formulas import ParsedTerm, parse_formula
 
 _EXAMPLE = "'lwage ~ exper + [educ ~ nearc4]'"
@@ -39,6 +40,7 @@ def parse_equation(text: str) -> Equation:
         raise DataError(f"The formula {text!r} needs one outcome before its '~'. For arithmetic, write I(a + b).")
     equation = Equation(outcomes[0], parse_formula(controls)[0], _terms(endogenous), _terms(instruments))
     _require_one_role(equation)
+    _require_exogenous(equation)
     return equation
 
 
@@ -71,3 +73,16 @@ def _require_one_role(equation: Equation) -> None:
                     f"{term_text(term)!r} is both {earlier} and {role}. Write each term once: controls serve as "
                     "their own instruments."
                 )
+
+
+def _require_exogenous(equation: Equation) -> None:
+    def columns(term: ParsedTerm) -> frozenset[str]:
+        return frozenset().union(*(columns_of(expression) for _, expression in term))
+
+    endogenous = {name for term in equation.endogenous if len(columns(term)) == 1 for name in columns(term)}
+    for term in (*equation.controls, *equation.instruments):
+        if shared := columns(term) & endogenous:
+            raise DataError(
+                f"{term_text(term)!r} is built from {min(shared)!r}, so it is endogenous too. Write it before the '~' "
+                "in the brackets, with an instrument of its own."
+            )

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from structural.causal.iv_estimate import IVEstimate
@@ -11,12 +12,13 @@ from structural.causal.linear.covariance import Dependence
 from structural.causal.linear.design import INTERCEPT, Design, read_design
 from structural.causal.linear.estimators import METHODS, overidentification, solve
 from structural.causal.linear.formula import parse_equation
-from structural.causal.linear.projection import project
+from structural.causal.linear.projection import Projection, project
 from structural.causal.linear.strength import Strength, measure_strength
 from structural.errors import DataError, require_count, require_one_of
 from structural.results.result import Finding
 from structural.scores.averages import few_clusters
 
+_FEW_EFFECTIVE_CLUSTERS = 6
 EXCLUSION = (
     "The instruments are as good as random given the controls, and reach the outcome only through the treatment."
 )
@@ -60,14 +62,17 @@ def iv(
     if select in ("instruments", "both") and not equation.instruments:
         raise DataError(f"select={select!r} needs instruments in the formula, as in 'y ~ x + [d ~ z1 + z2]'.")
     design = read_design(data, equation, absorb=absorb, cluster=cluster, weight=weight, period=period, missing=missing)
-    estimate = estimate_design(
-        design if select is None else selection.select(design, select), method, covariance, lags, seed
-    )
+    chosen = design if select is None else selection.select(design, select)
+    offered = dataclasses.replace(design, controls=chosen.controls) if select in ("instruments", "both") else None
+    estimate = estimate_design(chosen, method, covariance, lags, seed, offered)
     estimate.warn_of_problems()
     return estimate
 
 
-def estimate_design(design: Design, method: str, covariance: str, lags: int | None, seed: int) -> IVEstimate:
+def estimate_design(
+    design: Design, method: str, covariance: str, lags: int | None, seed: int, offered: Design | None = None
+) -> IVEstimate:
+    """`offered` is the design with every instrument, if those of `design` were chosen from it."""
     require_count("seed", seed, 0)
     if method == "gmm" and design.cells:
         raise DataError(
@@ -82,6 +87,7 @@ def estimate_design(design: Design, method: str, covariance: str, lags: int | No
     solution = solve(method, found, dependence)
     no_strength = Strength(pd.DataFrame(columns=["effective_f", "needed"], dtype=float), ())
     strength = measure_strength(found, dependence, endogenous, seed) if endogenous else no_strength
+    strength = strength if offered is None else selection.honest_strength(strength, offered, dependence, seed)
     hansen = overidentification(found, dependence)
     estimator = METHODS[method] if endogenous else "Least squares"
     estimate = IVEstimate(
@@ -99,10 +105,26 @@ def estimate_design(design: Design, method: str, covariance: str, lags: int | No
         overidentification=hansen,
         kappa=solution.kappa,
     )
-    findings = [*design.findings, *found.findings, *few_clusters(dependence.clusters), *estimate.strength_findings()]
+    findings = [*design.findings, *found.findings, *_thin_clusters(found, dependence), *estimate.strength_findings()]
     if estimate.overidentified and estimate.weak.any() and method in ("2sls", "gmm"):
         findings.append(Finding(f"Weak instruments pull {estimator} towards least squares; method='fuller' much less."))
     return dataclasses.replace(estimate, findings=(*findings, *_agreement(hansen)))
+
+
+def _thin_clusters(found: Projection, dependence: Dependence) -> list[Finding]:
+    """Too few clusters, or too few that carry the first term's variation (Carter, Schnepel and Steigerwald, 2017)."""
+    if dependence.clusters is None or (few := few_clusters(dependence.clusters)):
+        return [] if dependence.clusters is None else few
+    if found.instrument_count:
+        variation = found.explained[:, 1]
+    else:
+        place = int(found.controls.names[0] == INTERCEPT and len(found.controls.names) > 1)
+        variation = found.controls.values @ found.on_controls.inverse_gram[:, place]
+    carried = np.bincount(dependence.groups[0][0], variation**2)
+    if (effective := carried.sum() ** 2 / (carried @ carried)) >= _FEW_EFFECTIVE_CLUSTERS:
+        return []
+    words = f"The estimate rests on about {effective:.0f} of the {dependence.clusters:,} clusters"
+    return [Finding(f"{words}, so its interval is too narrow.", problem=True)]
 
 
 def _agreement(hansen: tuple[float, float] | None) -> list[Finding]:

@@ -3,11 +3,13 @@
 import dataclasses
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from structural.causal.linear import effects
+from structural.causal.linear.covariance import Dependence
 from structural.causal.linear.design import INTERCEPT, Block, Design
-from structural.causal.linear.projection import Partialling
+from structural.causal.linear.projection import Partialling, project
+from structural.causal.linear.strength import Strength, measure_strength
 from structural.errors import DataError, listing
 from structural.numerics.lasso import select_columns
 from structural.numerics.regression import regress
@@ -36,6 +38,23 @@ def select(design: Design, what: str) -> Design:
         candidates[chosen_controls] = False
         design = dataclasses.replace(design, controls=design.controls.only(~candidates))
     return dataclasses.replace(design, findings=(*design.findings, *findings))
+
+
+def honest_strength(chosen: Strength, offered: Design, dependence: Dependence, seed: int) -> Strength:
+    """The best of many instruments looks strong by luck, so chosen ones must clear twice what luck would give.
+
+    If they do not, the robust sets come from all the instruments, as no test is valid on those that won a search.
+    """
+    count = len(offered.instruments.names) + sum(map(effects.levels, offered.cells.values()))
+    table = chosen.table.assign(needed=np.maximum(chosen.table["needed"], 2 * special.chdtri(1, 0.05 / count)))
+    if (table["effective_f"] >= table["needed"]).all():
+        return Strength(table, chosen.tests)
+    if count >= len(offered) / 2:
+        raise DataError(
+            f"The instruments that the lasso chose have an effective F of {table['effective_f'].min():.3g}, near what "
+            f"the best of {count:,} would reach by luck. Offer fewer instruments."
+        )
+    return Strength(table, measure_strength(project(offered), dependence, offered.endogenous.names, seed).tests)
 
 
 class _Chooser:

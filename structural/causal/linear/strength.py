@@ -27,7 +27,9 @@ def measure_strength(found: Projection, dependence: Dependence, names: tuple[str
     count, explained = found.instrument_count, found.explained
     sums, left = explained.T @ explained, found.unexplained.T @ found.unexplained
     total, degrees = sums + left, found.first_stage_degrees
-    many = count > min(_MOST_MOMENTS, np.sqrt(len(explained)), (dependence.clusters or np.inf) / _CLUSTERS_PER_MOMENT)
+    many = count > min(
+        _MOST_MOMENTS, np.sqrt(len(explained)) / 2, (dependence.clusters or np.inf) / _CLUSTERS_PER_MOMENT
+    )
     wild = (many and count > 1) or count > len(found.instruments.names)
     noise = (_WildNoise if wild else _MomentNoise)(found, dependence, seed)
     with np.errstate(divide="ignore", invalid="ignore"):
