@@ -46,11 +46,11 @@ def nuts() -> None:
     fits = {"svi": model.fit(data), "nuts": model.fit(data, "mcmc", chains=2, warmup=250, draws=250)}
     tables = {name: pd.concat([fit.own_elasticities(draws=500).summary(), fit.summary()]) for name, fit in fits.items()}
     table = pd.concat({name: rows[["estimate", "std_error"]] for name, rows in tables.items()}, axis=1)
-    table["width_ratio"] = table["svi", "std_error"] / table["nuts", "std_error"]
+    table["width", "ratio"] = table["svi", "std_error"] / table["nuts", "std_error"]
     print(table.round(3), fits["nuts"].diagnostics(), sep="\n")
     print(
         "Median width of SVI's intervals for elasticities over NUTS's:",
-        np.median(table["width_ratio"].iloc[:6]).round(2),
+        np.median(table["width", "ratio"].iloc[:6]).round(2),
     )
 
 

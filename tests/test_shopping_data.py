@@ -188,3 +188,9 @@ def test_a_part_can_be_split_again_and_unclear_periods_are_refused():
         ShoppingData(
             **tables(prices=SIMULATED.prices.assign(period=lambda table: table.period.map("{:02}/01/2020".format)))
         )
+
+
+def test_banded_and_missing_demographics_are_categories():
+    users = SIMULATED.users.assign(size=np.resize(["1", "2", "5+", None], 200))
+    arrays = NestedFactorization(demographics=["size"]).prepare(ShoppingData(**tables(users=users)))
+    assert arrays.known["demographics"].shape == (200, 4)

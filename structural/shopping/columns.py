@@ -31,7 +31,7 @@ class Columns:
         levels = {
             name: tuple(as_labels(frame[name], locate, fold_case=True, allow_missing=True)[1].tolist())
             for name in names
-            if is_categorical(frame[name])
+            if is_categorical(frame[name]) or _is_banded(frame[name])
         }
         if crowded := [name for name, labels in levels.items() if len(labels) > MAX_LEVELS]:
             raise DataError(f"{asker} names {listing(crowded)}, with over {MAX_LEVELS:,} categories. Group them.")
@@ -58,6 +58,15 @@ class Columns:
 
     def standardised(self, frame: pd.DataFrame) -> np.ndarray:
         return np.nan_to_num((self.values(frame) - self.centre) / self.spread)
+
+
+def _is_banded(column: pd.Series) -> bool:
+    """Whether a column holds bands such as `'1'`, `'2'` and `'5+'`, which would otherwise read as mistyped numbers."""
+    if pd.api.types.is_numeric_dtype(column):
+        return False
+    return bool(
+        pd.Series(column.dropna().unique()).astype(str).str.fullmatch(r"\s*(\d+\+|\d+-\d+|[<>]=?\s*\d+)\s*").any()
+    )
 
 
 def _features(encoding: Encoding, frame: pd.DataFrame) -> dict[str, np.ndarray]:
