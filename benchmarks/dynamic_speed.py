@@ -105,7 +105,7 @@ def main() -> None:
     if options.contestant:
         (job,), (who, file) = options.jobs, options.contestant
         run = shape(job) if job in SHAPES else {"ours": ours, "ruspy": ruspy}[who](job, pd.read_csv(file))
-        return measure(run, repeat=(who, job) != ("ruspy", "large"))
+        return measure(run, repeat=job not in SHAPES and (who, job) != ("ruspy", "large"))
 
     from structural.datasets.buses import rust_buses
 

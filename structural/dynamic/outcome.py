@@ -113,6 +113,7 @@ def collect(
     same_patience = np.array_equal(context.before[DISCOUNT], context.after[DISCOUNT])
     if same_patience:
         surplus, subsidy = (average(name, 1.0 if money is None else money) for name in ("surplus", "subsidy"))
+        subsidy[solved, 0] = 0.0
         quantities["consumer_surplus"] = quantity(ALL, surplus)
         if any(getattr(scenario, "subsidy", False) for scenario in context.scenarios):
             quantities |= {"subsidy_cost": quantity(ALL, subsidy), "welfare": quantity(ALL, surplus - subsidy)}

@@ -3,6 +3,7 @@
 import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
@@ -185,11 +186,18 @@ class Solved(ABC):
                 )
         return payoffs
 
+    @cached_property
+    def _at_point(self) -> np.ndarray:
+        shared = _Shared(self.specification.chain, None, None)
+        return map_draws(_quantity, (self._payoffs(), "behaviour"), self.parameter_draws(0), shared)
+
     def _compute(self, quantity: str, values: Values, histories: Histories | None = None) -> np.ndarray:
         """By draw, type, period, column and state; but a `rate` is by draw and action, `joint` by type and unit."""
         shared = _Shared(self.specification.chain, self.population[:, 0] if quantity in _LONG_RUN else None, histories)
         program = quantity if quantity in (*_LONG_RUN, "joint") else "behaviour"
-        found = map_draws(_quantity, (self._payoffs(), program), values, shared)
+        payoffs, point = self._payoffs(), self.parameter_draws(0)
+        is_point = program == "behaviour" and all(np.array_equal(values[name], point[name]) for name in point)
+        found = self._at_point if is_point else map_draws(_quantity, (payoffs, program), values, shared)
         if (failed := np.isnan(found).reshape(len(found), -1).any(axis=1)).any():
             raise ConvergenceError(
                 f"The model has no finite solution in {failed.sum():,} of {failed.size:,} sets of parameter values. "
@@ -246,5 +254,5 @@ def _from_behaviour(specification: Specification, name: str, found: np.ndarray, 
         return values - values[..., :1]
     if name == "value":
         discount = discount.reshape(len(found), -1, 1, 1, 1)
-        return values if specification.periods else values + discount / (1 - discount) * values[..., :1]
+        return values.copy() if specification.periods else values + discount / (1 - discount) * values[..., :1]
     return log_policy if name == "log_probability" else np.exp(log_policy) * specification.available
