@@ -2,6 +2,7 @@
 
 python benchmarks/shopping_speed.py journey [PYTHON_WITH_BEMB]
 python benchmarks/shopping_speed.py scale [USERS ...]
+python benchmarks/shopping_speed.py large USERS [MOST_EPOCHS]
 """
 
 import sys
@@ -70,13 +71,13 @@ def scale(*users: str) -> None:
         print(f"{int(count):,} users", in_fresh_process(__file__, "large", count))
 
 
-def large(users: str) -> None:
+def large(users: str, epochs: str | None = None) -> None:
     """5,000 items in 250 categories, and about 100 purchases on 30 trips for each user."""
     data = datasets.simulate_shopping(int(users), 250, 20, 52, trips=30, purchase_rate=0.0136)
 
     def run() -> dict[str, float]:
         began = time.perf_counter()
-        fit = shopping.NestedFactorization(controls=["mailer"]).fit(data)
+        fit = shopping.NestedFactorization(controls=["mailer"]).fit(data, max_steps=epochs and int(epochs))
         found = {
             "purchases": len(data.purchases),
             "seconds": time.perf_counter() - began,

@@ -186,7 +186,7 @@ class _Shoppers:
         fit = self._fit
         if fit.method == "svi" and fit.affinity is None:
             return fit.for_users(data, seed=seed, progress=self._progress)
-        return dataclasses.replace(fit.model, affinity=None).fit(data, seed=seed, progress=self._progress)  # type: ignore[no-any-return]
+        return dataclasses.replace(fit.model, affinity=None).fit(data, seed=seed, progress=self._progress)
 
 
 @dataclass

@@ -72,7 +72,8 @@ class Validation(Result):
         rows = dict(self.summary(level).iterrows())
 
         def words(key: tuple[str, str, str]) -> str:
-            return rounded(rows[key]["estimate"]) + interval_words(*rows[key][["estimate", "lower", "upper"]], level)
+            estimate, lower, upper = rows[key][["estimate", "lower", "upper"]]
+            return rounded(estimate) + interval_words(estimate, lower, upper, level)
 
         sentences = [
             f"Last period's prices would lose {words(('stale_prices', 'all', 'item'))} of log-likelihood per purchase."

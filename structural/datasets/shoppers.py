@@ -102,8 +102,9 @@ def simulate_shopping(
     )
     if not truth:
         return data
-    taste, sensitivity, regular, *rest = zip(*truths, strict=True)
-    return data, ShoppingTruth(*map(np.concatenate, (taste, sensitivity, regular)), _MAILER, *map(np.array, rest))
+    taste, sensitivity, regular, appeal, period, nesting = map(np.array, zip(*truths, strict=True))
+    taste, sensitivity, regular = map(np.concatenate, (taste, sensitivity, regular))
+    return data, ShoppingTruth(taste, sensitivity, regular, _MAILER, appeal, period, nesting)
 
 
 @dataclass(frozen=True)

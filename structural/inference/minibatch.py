@@ -40,7 +40,7 @@ class _Objective:
             return density + common[1] * shared.entropy.sum() + rows.entropy.sum(axis=1) @ block.users
 
         value, slopes = jax.value_and_grad(bound, (0, 1))(shared, rows)
-        return Slopes(value, *slopes, settled)
+        return Slopes(value, slopes[0], slopes[1], settled)
 
 
 class _Response(NamedTuple):

@@ -162,7 +162,7 @@ def user_column(data: Any, user: str | None) -> np.ndarray | None:
         )
     if not isinstance(data[user], np.ndarray) or data[user].dtype.kind not in "iu" or data[user].ndim != 1:
         raise DataError(f"user={user!r} must hold each observation's position in the plate of users, as whole numbers.")
-    return data[user]  # type: ignore[no-any-return]
+    return data[user]
 
 
 def cut_data(

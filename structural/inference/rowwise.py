@@ -166,7 +166,8 @@ class Optimiser:
     ) -> Solution:
         """Climb from these starting values. The number of blocks is a multiple of `TOGETHER`."""
         pool = rng.standard_normal(self._pool_size).astype(self._dtype)
-        state = _State(*jax.device_put((_fresh(self._shared), self._shared, list(map(_fresh, rows)))), settled)
+        moving, average, own = jax.device_put((_fresh(self._shared), self._shared, list(map(_fresh, rows))))
+        state = _State(moving, average, own, settled)
         data = jax.device_put((list(blocks), self._common, pool))
         steps = len(blocks) // TOGETHER
         # With many steps to an epoch the shared parameters settle early, and so do the rows that follow them.
@@ -196,9 +197,13 @@ class Optimiser:
                     [epoch[0] for epoch in trace[began:]], window, schedule.tolerance * steps**0.25, last=level > 0
                 ):
                     level, began = level + 1, len(trace)
-        found = jax.tree.map(np.asarray, (state.average, [rows for rows, _ in state.rows], state.settled))
+        shared, own, settled = jax.tree.map(
+            np.asarray, (state.average, [rows for rows, _ in state.rows], state.settled)
+        )
         return Solution(
-            *found,
+            shared,
+            own,
+            settled,
             pd.DataFrame(trace, columns=["bound", "rate", "seconds"]).rename_axis("epoch"),
             level == len(schedule.rates),
         )

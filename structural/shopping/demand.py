@@ -189,7 +189,7 @@ class CategoryDemand:
             slopes = np.repeat(aisle.slopes, len(aisle.items), axis=1)
             parts.append((taste, sensitivity, slopes, appeal[:, None], period[:, None], aisle.nesting[:, None]))
         joined = [np.expand_dims(np.concatenate(part, axis=1), int(draws > 0)) for part in zip(*parts, strict=True)]
-        return DemandParameters(*joined, np.tile(design.reference_prices[self.items], (len(joined[0]), 1)))
+        return DemandParameters._make([*joined, np.tile(design.reference_prices[self.items], (len(joined[0]), 1))])
 
     def valuing(self, items: np.ndarray) -> "CategoryDemand":
         return dataclasses.replace(self, valued=tuple(np.flatnonzero(items).tolist()))

@@ -231,7 +231,7 @@ def purchase_blocks(inputs: Inputs, shelves: Shelves, members: np.ndarray) -> tu
             np.packbits(marks, axis=1, bitorder="little"),
             means.astype(np.float16),
         )
-        return Purchases(*(part.astype(np.int32) for part in whole), *columns)
+        return Purchases._make([*(part.astype(np.int32) for part in whole), *columns])
 
     blocks = [block(users) for users in members]
     return padded(blocks), [len(own.pairs) for own in blocks]

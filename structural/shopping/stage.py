@@ -118,7 +118,8 @@ class Stage(ABC):
         one = jnp.ones_like(bound)
         if settled is None:
             fit = self.likelihood(factors, others, block.records, common.arrays, noise)
-            return Slopes(bound + fit.value, *pull((fit.total, fit.others, jnp.zeros_like(felt), 0 * one, one)), None)
+            slopes = pull((fit.total, fit.others, jnp.zeros_like(felt), 0 * one, one))
+            return Slopes(bound + fit.value, slopes[0], slopes[1], None)
         sums, scale = self.set_sums(block.records), jnp.exp(log_scale)
         given = settled.given(factors + felt, scale, sums)
         total = factors + given.residual(scale, noise(factors.shape), self.set_noise(block.records, noise))
@@ -127,7 +128,7 @@ class Stage(ABC):
         slopes = pull((slope, fit.others, slope - fit.total, given.excess(scale).sum(), one))
         centred = [part + felt - given.shift for part in (factors + scale**2 * given.pressure, total)]
         moved = settled.moved(*centred, fit.total, fit.curvature, sums, jnp.minimum(_NATURAL * rate, 0.5))
-        return Slopes(bound + fit.value + settled.bound(given, scale, sums), *slopes, moved)
+        return Slopes(bound + fit.value + settled.bound(given, scale, sums), slopes[0], slopes[1], moved)
 
 
 def take(table: Any, rows: Any) -> Any:

@@ -197,7 +197,7 @@ def _item_residuals(
     rows = np.argsort(keys).astype(np.int32)
     parts = [joined(block[part] for block in settled) for part in (0, 1)]
     settled.clear()
-    return ResidualGuides(*parts, joined(block.mean_prices for block in records), shelves, keys[rows], rows)
+    return ResidualGuides(parts[0], parts[1], joined(block.mean_prices for block in records), shelves, keys[rows], rows)
 
 
 def _plain(shared: Shared) -> dict[str, Any]:
