@@ -117,7 +117,7 @@ def test_an_item_replaced_by_its_copy_changes_nothing_in_any_market():
 
 def test_sizes_scale_money_and_the_shapes_of_blocks_change_nothing(monkeypatch):
     table, plain = logit_table(), at_point(logit_fit(), cf.Merger(0, 1))
-    monkeypatch.setattr("structural.demand.markets._WORTH_A_SHAPE", 3e4)
+    monkeypatch.setattr("structural.demand.markets._WORTH_A_SHAPE", 6e3)
     monkeypatch.setattr("structural.demand.markets._MOST_WORK", 3e5)
     fit = LOGIT.fit(market_data(table.assign(people=100 + table["market"]), size="people"))
     assert len({block.rows.shape for block in fit.markets().blocks}) > 1
@@ -197,11 +197,11 @@ def test_closed_forms_equal_automatic_differentiation(nest):
     market = cf.Market(range(6), 1 + rng.random(6), available=np.arange(6) < 5, weights=rng.random(4))
     tastes, stakes, movers = 1 + rng.random((2, 6, 4)), rng.normal(size=(6, 6)), rng.random((6, 6)) < 0.4
 
-    def answers(demand):
+    def answers(demand, stakes):
         after = responses.profits_after(demand, tastes, market, movers, stakes, np.linspace(0.5, 3, 6), np.arange(6.0))
         return (*responses.price_responses(demand, tastes, market, stakes), *after)
 
     with jax.enable_x64(True):
-        found, expected = (jax.jit(answers, static_argnums=0)(kind(nest)) for kind in (ClosedForm, Curved))
+        found, expected = (jax.jit(answers, static_argnums=0)(kind(nest), stakes) for kind in (ClosedForm, Curved))
         for ours, theirs in zip(found, expected, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-12)
