@@ -23,8 +23,8 @@ States = Float[Array, " state"]
 Cells = Float[Array, "action state"]
 
 # Costs in multiplications of the sparse factorisation: of an iterative solve per link, and of LAPACK's per entry.
-_ITERATIVE_COST, _DENSE_COST = 400, 0.04
-_MAX_ENVELOPE = 50_000_000
+_ITERATIVE_COST, _DENSE_COST = 1500, 0.04
+_MAX_ENVELOPE = 30_000_000
 
 
 class Links(NamedTuple):
