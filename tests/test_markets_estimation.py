@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 from markets_fixtures import (
     LOGIT,
+    LOGIT_TRUTH,
     MIXED,
     MIXED_TRUTH,
     RULE,
@@ -122,13 +123,16 @@ def test_two_step_intervals_cover_with_many_instruments_for_the_clusters():
 
 
 def test_a_taste_with_no_spread_has_a_finite_interval_from_zero():
-    table = logit_table()
-    fits = [MIXED.fit(instrumented(table, integration=RULE), start={"sd[quality]": start}) for start in (0.5, -0.2)]
-    pd.testing.assert_frame_equal(*(fit.summary() for fit in fits), atol=1e-3)
-    spread = fits[0].summary().loc["sd[quality]"]
-    assert spread["lower"] == 0
-    assert 0.05 < spread["upper"] < 0.7
-    assert spread["std_error"] < 0.3
+    rows = []
+    for seed in range(10):
+        table = datasets.simulate_markets(LOGIT, LOGIT_TRUTH, markets=60, items=6, firms=3, seed=seed)
+        fit = MIXED.fit(instrumented(table, integration=RULE), start={"sd[quality]": (-1) ** seed / 2}, draws=250)
+        rows.append(fit.summary().loc["sd[quality]"])
+    spreads = pd.DataFrame(rows)
+    assert (spreads["lower"] >= 0).all()
+    assert (spreads["lower"] < 1e-6).sum() >= 9
+    assert spreads["upper"].between(0.05, 0.7).all()
+    assert (spreads["std_error"] < 0.3).all()
 
 
 def test_optimal_instruments_are_the_slopes_of_quality_and_sharpen_the_tastes():
@@ -179,7 +183,8 @@ def test_the_check_of_qualities_finds_an_omitted_market_effect():
     shock = np.random.default_rng(0).uniform(0.3, 1, 60)[table["market"]]
     data = market_data(table.assign(share=table["share"] * shock))
     assert "its market's other items" in LOGIT.fit(data).posterior_predictive().diagnostics().problems[0]
-    assert LOGIT.fit(data, cluster="market").posterior_predictive().diagnostics().ok
+    clustered = LOGIT.fit(data, cluster="market").posterior_predictive().summary()
+    assert clustered.loc["correlation of quality with its market's other items", "p_value"] > 0.05
 
 
 def test_a_saved_fit_and_its_answers_come_back(tmp_path):

@@ -125,7 +125,8 @@ def asymptotic_estimates(
             layout.reported, layout.places["spreads"] if layout.correlated and vanishing.size else vanishing
         )
         errors = np.where(unstable, estimates.draws.std(axis=(0, 1), ddof=1), estimates.std_error)
-        estimates = dataclasses.replace(estimates, std_error=errors)
+        redrawn = np.isin(layout.reported, layout.places["spreads"] if layout.correlated else sds[near])
+        estimates = dataclasses.replace(estimates, std_error=errors, normal=estimates.normal & ~redrawn)
         names = listing([layout.names[place] for place in sds[near]])
         findings.append(Finding(f"{names} may be zero, so the draws and intervals are those of the variances."))
     return estimates, draws, findings
