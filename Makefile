@@ -10,8 +10,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.data
 	$(BIN)/structural run models/yogurt_merger.toml --out results
 
+# Tests in one file share fits and compiled programs, and each worker has only one core for its linear algebra.
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n auto --maxprocesses 4
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -26,6 +27,7 @@ notebook: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
+# The other families need peers in environments of their own: docs/performance.md has their commands.
 benchmarks: $(VENV)/.benchmarks
 	$(BIN)/python benchmarks/choice_speed.py
 	$(BIN)/python benchmarks/merger_coverage.py

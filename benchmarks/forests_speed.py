@@ -3,7 +3,8 @@
     python benchmarks/forests_speed.py --rscript PATH [--cases small medium large] [--only grf|structural]
 
 A fit includes its nuisance forests, and out-of-bag effects with their intervals. Prediction is for 10,000 new rows,
-with intervals. Where a case names fewer than 2,000 trees, its times are scaled to 2,000: in proportion, though ours then
+with intervals. Where a case names fewer than 2,000 trees, its times are scaled to 2,000: in proportion, though ours
+then
 count the compilation several times over.
 """
 

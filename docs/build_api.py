@@ -34,7 +34,8 @@ def members(package: str) -> list[Any]:
     """A package's public names, less those that it only passes on from another public package."""
     module = getattr(structural, package)
     values = [getattr(module, name) for name in getattr(module, "__all__", ())]
-    return [value for value in values if value.__module__.split(".")[1] not in set(PACKAGES) - {package}]
+    others = set(PACKAGES) - {package}
+    return [value for value in values if callable(value) and value.__module__.split(".")[1] not in others]
 
 
 SECTIONS = {

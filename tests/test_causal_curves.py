@@ -96,7 +96,9 @@ def test_arms_and_embedded_labels():
     fit = causal.DeepIV(hidden=(16,), networks=3).fit(ads, **roles)
     brand = ads.brand.mean()
     table, truth = fit.summary().head(2), np.array([-0.10, -0.16]) * (1 - 0.75 * brand)
-    np.testing.assert_allclose(table["estimate"], truth, atol=0.035)
+    linear = causal.iv(ads, "click ~ brand + [position ~ test]", absorb="advertiser")
+    assert (np.abs(table["estimate"] - linear.values[:2]) < linear.std_errors[:2] / 2).all()
+    assert (np.abs(table["estimate"] - truth) < 3 * linear.std_errors[:2]).all()
     effects = fit.effect(ads, 1, 3)["estimate"].groupby(ads.brand).mean()
     assert effects[0] < effects[1] - 0.04
     with pytest.raises(DataError, match="never saw"):

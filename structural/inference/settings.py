@@ -61,7 +61,7 @@ class Settings:
             raise DataError(f"target_accept= is a probability between 0 and 1, not {self.target_accept!r}.")
         if self.covariance is not None:
             require_one_of("covariance", self.covariance, COVARIANCES)
-            if self.method != "mle":
+            if self.method in ("mcmc", "svi"):
                 raise DataError(f"covariance= applies to method='mle', not to method={self.method!r}.")
 
     @property
