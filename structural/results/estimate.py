@@ -128,9 +128,10 @@ class Estimate(Result):
         vector = np.zeros(len(self.names))
         for label, weight in weights.items():
             vector[position(label, self.names, "row", "contrast")] += weight
-        shared = {field.name: getattr(self, field.name) for field in dataclasses.fields(Estimate)}
-        own = {"names": (name,), "values": vector @ self.values, "covariance": vector @ self.covariance @ vector}
-        return Estimate(**(shared | own | {"main": 0, "scores": None}))
+        shared: dict[str, Any] = {field.name: getattr(self, field.name) for field in dataclasses.fields(Estimate)}
+        shared |= {"names": (name,), "values": vector @ self.values, "covariance": vector @ self.covariance @ vector}
+        shared |= {"main": 0, "scores": None}
+        return Estimate(**shared)
 
     def joint_p_value(self, *names: Any) -> float:
         """The Wald test that all the named rows are zero; without names, every row."""

@@ -192,7 +192,8 @@ class Outcome(Result):
         """Every quantity by draw, market, world (`baseline`, `counterfactual`, `change`) and item, for ArviZ."""
         by_item = sorted((q.items for q in self.quantities.values() if q.items != ALL), key=len, reverse=True)
         items = list(dict.fromkeys(item for labels in by_item for item in labels))
-        arrays, dims = {}, ("chain", "draw", "market", "world", "item")
+        arrays: dict[str, Any] = {}
+        dims = ("chain", "draw", "market", "world", "item")
         for name, quantity in self.quantities.items():
             markets = quantity.values.shape[1] if quantity.cells is None else self.solved.shape[1]
             if quantity.items == ALL:
