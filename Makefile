@@ -24,7 +24,7 @@ docs: $(VENV)/.data
 	$(BIN)/python docs/build_api.py
 
 notebook: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
+	TQDM_DISABLE=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter nbconvert --to notebook --execute --inplace \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 # The other families need peers in environments of their own: docs/performance.md has their commands.

@@ -154,8 +154,19 @@ def test_unequal_groups_are_recovered():
     assert total(out) == pytest.approx(np.sort(table["value"].to_numpy().reshape(-1, 4))[:, -2].mean(), rel=0.015)
 
 
-@pytest.mark.parametrize("method", ["gpv", "svi"])
-@pytest.mark.parametrize("case", ["fpa_timber_pooled", "fpa_timber_n2", "fpa_timber_n3"])
+KNOWN_GAP = pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="at the highest reserves, revenue is over 1% from the peer's"
+)
+
+
+@pytest.mark.parametrize(
+    ("case", "method"),
+    [
+        *((f"fpa_timber_{sample}", "gpv") for sample in ("pooled", "n2", "n3")),
+        *((f"fpa_timber_{sample}", "svi") for sample in ("pooled", "n3")),
+        pytest.param("fpa_timber_n2", "svi", marks=KNOWN_GAP),
+    ],
+)
 def test_timber_bids_agree_with_simple_fpa(case, method):
     table, peer = pd.read_csv(shared_file("data/timber_bids.csv")), auction_reference(case)["values"]
     if case[-1].isdigit():
@@ -175,8 +186,7 @@ def test_timber_bids_agree_with_simple_fpa(case, method):
         found = estimates[f"value[{float(rank):.0%}]"] / typical[used].mean()
         assert found == pytest.approx(value, rel=0.08 if rank == "0.9" else 0.03)
     drawn, unit = fit.parameter_draws(0), fit.typical_bids().mean()
-    # With half excluded in two-bidder auctions, the smoother NumPyro model is 1.05% from the peer's kernel estimate.
-    excluded = [share for share in peer["revenue_by_exclusion"] if method == "gpv" or float(share) < 0.5]
+    excluded = list(peer["revenue_by_exclusion"])
     reserves = np.interp(np.array(excluded, float), drawn["ranks"][0], drawn["values"][0, 0])
     revenue = fit.reserve_curve(reserves=reserves, times="typical_bid", draws=0).summary()["estimate"]
     np.testing.assert_allclose(revenue / unit, [peer["revenue_by_exclusion"][share] for share in excluded], rtol=0.01)

@@ -123,7 +123,11 @@ def test_unreadable_files_get_a_clear_error(yogurt_logit, tmp_path):
 def test_an_edited_file_cannot_run_code(table, tmp_path):
     path, made = tmp_path / "fit", tmp_path / "made"
     fit = choice.Logit("log(price)").fit(long_data(table), "mle")
-    for old, new in (('"log(price)"', f"\"open('{made}', 'w')\""), ('"log"', '"load"'), ('"Logit"', '"Popen"')):
+    for old, new in (
+        ('"log(price)"', f"\"open('{made}', 'w')\""),
+        ('"log"', '"load"'),
+        ('"choice.Logit"', '"subprocess.Popen"'),
+    ):
         structural.save(fit, path)
         with pytest.raises(DataError, match=r"not allowed|damaged"):
             structural.load(rewritten(path, lambda text, old=old, new=new: text.replace(old, new))).predict()

@@ -11,7 +11,7 @@ from scipy.special import expit, logit
 from structural.numerics.lasso import solve_lasso
 
 _PATH_RATIO, _PATH_STEPS, _PATIENCE = 0.6, 18, 2
-_RELAXED = 0.2
+_RELAXED = 0.01
 _ALL_AT_ONCE = 64
 _HALVINGS = 20
 
@@ -35,7 +35,8 @@ def fit_folds(
 ) -> FoldFits:
     """Rows of zero weight are not learned from. If all rows are in one fold, there is one fit, to all of them.
 
-    The lasso's penalty, and whether to relax it on the chosen columns, follow the loss on the held-out folds.
+    The lasso's penalty follows the loss on the held-out folds, and is then all but lifted from the chosen columns.
+    For a logit it is lifted only if that lowers the loss.
     """
     problem = _Problem(features, target, weights, folds, logistic)
     best = _along_path(problem) if lasso else problem.minimise(problem.null(), 0.0, tolerance=1e-19, steps=100).point
@@ -153,7 +154,9 @@ def _along_path(problem: _Problem) -> np.ndarray:
         state = problem.minimise(state, penalty, tolerance=5e-3, steps=10)
         relaxed = problem.newton_point(state, np.where(state.point != 0, _RELAXED * penalty, 1e300))
         since += 1
-        for point, loss in ((state.point, state.held_out_loss), (relaxed, problem.held_out_loss(relaxed))):
+        # Shrinking a mean leaves confounding that held-out loss barely notices; odds are steadier when shrunk.
+        candidates = [(relaxed, problem.held_out_loss(relaxed)), (state.point, state.held_out_loss)]
+        for point, loss in candidates[: 1 + problem.logistic]:
             if loss < least:
                 # A gain far below one row's worth of loss is no reason to go on.
                 best, least, since = point, loss, since * (loss > least * (1 - 0.1 / len(problem.x)))

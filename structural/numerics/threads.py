@@ -45,4 +45,6 @@ def progress_bar(description: str, total: int | None, enabled: bool = True) -> t
     """A bar that appears only once the work has proved long, and leaves nothing behind."""
     # A log file keeps every redraw.
     interval = 0.2 if sys.stderr.isatty() else 2.0
-    return tqdm(desc=description, total=total, disable=not enabled, delay=2.0, leave=False, mininterval=interval)
+    # Left unsaid, `disable` follows tqdm's TQDM_DISABLE variable.
+    silenced = {} if enabled else {"disable": True}
+    return tqdm(desc=description, total=total, delay=2.0, leave=False, mininterval=interval, **silenced)

@@ -14,6 +14,7 @@ INK = "#1f4e79"
 ACCENT = "#c0504d"
 GREY = "#8a8f98"
 MAX_ROWS = 40
+MAX_LABELLED = 8
 
 
 def new_figure(panels: int, height: float, *, columns: int = 3, width: float = 3.3) -> tuple["Figure", list["Axes"]]:
@@ -67,7 +68,7 @@ def matrix_figure(table: pd.DataFrame, lower: np.ndarray, upper: np.ndarray, tit
     if max(values.shape) <= MAX_ROWS:
         panel.set_xticks(range(values.shape[1]), map(text, table.columns), rotation=90 * (values.shape[1] > 8))
         panel.set_yticks(range(len(values)), map(text, table.index))
-    if max(values.shape) <= 8:
+    if max(values.shape) <= MAX_LABELLED:
         for row, column in zip(*np.nonzero(np.isfinite(values)), strict=True):
             colour = "white" if abs(values[row, column]) > 0.6 * limit else "black"
             words = f"{values[row, column]:.3g}\n[{lower[row, column]:.3g}, {upper[row, column]:.3g}]"

@@ -55,7 +55,8 @@ class Table(pd.DataFrame):
             return plots.interval_figure(self.summary(level), title)
         if set(table.index) <= set(table.columns):
             lower, upper = quantiles(self._draws(), tails(level))
-            return plots.matrix_figure(table, lower, upper, title)
+            labelled = max(table.shape) <= plots.MAX_LABELLED
+            return plots.matrix_figure(table, lower, upper, title if labelled else title.rpartition(", with")[0])
         lower, upper = quantiles(np.ma.masked_invalid(self._draws()).mean(axis=1).filled(np.nan), tails(level))
         means = pd.DataFrame({"estimate": table.mean(), "lower": lower, "upper": upper})
         return plots.interval_figure(means, f"Mean {title.lower()}")
