@@ -15,6 +15,7 @@ from structural.causal.learners import CrossFitter, check_shock, learner_name
 from structural.causal.linear.design import Block, Design
 from structural.causal.linear.iv import EXCLUSION, estimate_design
 from structural.causal.robust_sets import MomentTest
+from structural.causal.samples import dropped_rows
 from structural.errors import DataError
 from structural.results.result import Finding
 from structural.scores import Average, Score
@@ -77,7 +78,7 @@ def late(
     estimate = dataclasses.replace(
         estimate,
         description=f"Local average treatment effect for {sample.outcome_name}{adjusted}",
-        findings=(*comparison.dropped, *estimate.findings),
+        findings=(*dropped_rows(sample), *estimate.findings),
         assumptions=(EXCLUSION, _MONOTONE),
     )
     estimate.warn_of_problems()

@@ -78,6 +78,10 @@ class CrossFitter:
     def matrix(self) -> np.ndarray:
         return indicator_matrix(self.sample)[0]
 
+    @cached_property
+    def _learning_sample(self) -> Sample:
+        return for_learning(self.sample)
+
     def predict(self, learner: Any, target: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
         """The target's mean given the covariates, learned from the rows `among`. For 0/1 targets, a probability."""
         weights = self.sample.weights if among is None else self.sample.weights * among
@@ -137,7 +141,7 @@ class CrossFitter:
 
     def _forest(self, target: np.ndarray, weights: np.ndarray, trees: int) -> np.ndarray:
         return out_of_bag_means(
-            for_learning(self.sample), target, weights > 0, trees=trees, seed=self.seed, progress=self.progress
+            self._learning_sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress
         )
 
     def _corrected(self, index: np.ndarray, target: np.ndarray, weights: np.ndarray, binary: bool) -> np.ndarray:

@@ -10,6 +10,7 @@ from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.folds import deal, given_folds
 from structural.causal.labels import thin_labels
 from structural.causal.learners import indicator_matrix
+from structural.causal.samples import dropped_rows, require_varying_outcome
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
@@ -36,8 +37,7 @@ class Comparison(NamedTuple):
         sample = read_sample(data, missing=missing, **roles)
         if sample.treatment is None:
             raise DataError("treatment= must name a column.")
-        if np.ptp(sample.outcome) == 0:
-            raise DataError(f"The outcome {sample.outcome_name!r} is the same in every row, so it shows no effect.")
+        require_varying_outcome(sample)
         frame = as_frame(data)
         if sample.dropped:
             frame = frame.iloc[read_sample(frame.reset_index(drop=True), missing=missing, **roles).index]
@@ -109,10 +109,6 @@ class Comparison(NamedTuple):
         name, arms = self.treatment.name, self.treatment.arms
         return [name] if arms is None or arms == (0, 1) else [f"{name}[{arm}]" for arm in arms[1:]]
 
-    @property
-    def dropped(self) -> list[Finding]:
-        return [Finding(f"Dropped {self.sample.dropped:,} rows with a missing value.")] * bool(self.sample.dropped)
-
     def result(
         self,
         method: str,
@@ -131,7 +127,7 @@ class Comparison(NamedTuple):
         base = mean.to_estimate(
             f"{subject}{against} for {sample.outcome_name}, by {method}",
             self.names,
-            findings=(*self.dropped, *findings, *self.thin(self.treatment)),
+            findings=(*dropped_rows(sample), *findings, *self.thin(self.treatment)),
             assumptions=(UNCONFOUNDED, *assumptions),
             scores=self.scores(mean) if len(mean.influence) == len(sample) else None,
             observations=len(sample),

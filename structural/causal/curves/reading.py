@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from structural.causal.samples import dropped_rows, require_varying_outcome
 from structural.errors import DataError, require_one_of
 from structural.results.result import Finding
 from structural.tables.sample import Sample, Treatment, read_sample
@@ -18,10 +19,8 @@ def read_instrumented(
         raise DataError("treatment= and instruments= must each name a column.")
     if len(sample) < fewest_rows:
         raise DataError(f"A flexible curve needs at least {fewest_rows} rows, not {len(sample)}. Use causal.iv.")
-    if np.ptp(sample.outcome) == 0:
-        raise DataError(f"The outcome {sample.outcome_name!r} is the same in every row, so it shows no effect.")
-    dropped = [Finding(f"Dropped {sample.dropped:,} rows with a missing value.")] * bool(sample.dropped)
-    return sample, sample.treatment, dropped
+    require_varying_outcome(sample)
+    return sample, sample.treatment, dropped_rows(sample)
 
 
 def instrument_features(sample: Sample) -> tuple[np.ndarray, tuple[int, ...]]:

@@ -113,8 +113,10 @@ def estimate_design(
 
 def _thin_clusters(found: Projection, dependence: Dependence) -> list[Finding]:
     """Too few clusters, or too few that carry the first term's variation (Carter, Schnepel and Steigerwald, 2017)."""
-    if dependence.clusters is None or (few := few_clusters(dependence.clusters)):
-        return [] if dependence.clusters is None else few
+    if dependence.clusters is None:
+        return []
+    if few := few_clusters(dependence.clusters):
+        return few
     if found.instrument_count:
         variation = found.explained[:, 1]
     else:
