@@ -1,8 +1,8 @@
 """The honest tree grower that every forest uses.
 
-A tree grows one node at a time, breadth first, so the work follows the rows in each node and nothing is padded to a
-worst case. It is stored as one 32-bit word a node, in that order: the children of the k-th split are nodes 2k + 1
-and 2k + 2, so they need no pointer.
+A tree grows one node at a time, so the work follows the rows in each node and nothing is padded to a worst case. It
+grows depth first, which keeps a branch's rows in the processor's cache. It is stored as one 32-bit word a node, breadth
+first: the children of the k-th split are nodes 2k + 1 and 2k + 2, so they need no pointer.
 """
 
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from structural.forests.splitting import Limits, Node, Shape, Split, best_split
 from structural.numerics.indexing import at, get, put
 
 LEAF = np.uint32(LAST << 16)
+_LINK = 4
 
 
 class Training(NamedTuple):
@@ -63,7 +64,7 @@ def grow_trees(
         tree = _grow(shape, limits, ranks, data.columns, *_subsample(role, data.count), salt)
         return tuple(put(output, slot, part) for output, part in zip(outputs, (*tree, label_ranks), strict=True))
 
-    nodes, sizes = jnp.zeros((slots, capacity + 2), jnp.uint32), jnp.zeros(slots, jnp.int32)
+    nodes, sizes = jnp.zeros((slots, capacity + 3), jnp.uint32), jnp.zeros(slots, jnp.int32)
     orders = jnp.zeros((slots, len(data.categories.owner)), jnp.uint16)
     return lax.fori_loop(np.int32(0), count, step, (nodes, sizes, orders))
 
@@ -82,12 +83,15 @@ def _subsample(role: Array, count: Array) -> tuple[Array, Array]:
         )
 
     order, grown, unfilled = lax.fori_loop(np.int32(0), count, step, (jnp.zeros(end, jnp.int32), np.int32(0), end))
-    return order, _record(0 * grown, grown, unfilled, end)
+    return order, _record(0 * grown, grown, unfilled, end, np.int32(0))
 
 
-def _record(start: Array, stop: Array, fill_start: Array, fill_stop: Any, word: Any = LEAF) -> Array:
-    """A node in growth: where its growing rows and its filling rows lie in the order, and its word."""
-    return jnp.stack([start, stop, fill_start, fill_stop, lax.bitcast_convert_type(word, jnp.int32)])
+def _record(start: Array, stop: Array, fill_start: Array, fill_stop: Any, link: Any, word: Any = LEAF) -> Array:
+    """A node in growth: where its growing rows and its filling rows lie in the order, a link, and its word.
+
+    A split links to its first child. A leaf links to the node that is visited after it, or the last one to 0.
+    """
+    return jnp.stack([start, stop, fill_start, fill_stop, link, lax.bitcast_convert_type(word, jnp.int32)])
 
 
 class _Tree(NamedTuple):
@@ -105,32 +109,43 @@ def _grow(
     shape: Shape, limits: Limits, ranks: Array, columns: Array, order: Array, root: Array, salt: Array
 ) -> tuple[Array, Array]:
     def visit(tree: _Tree) -> _Tree:
-        start, stop, fill_start, fill_stop, _ = tree.record
+        start, stop, fill_start, fill_stop, after, _ = tree.record
         node = Node(ranks, columns, tree.order, start, stop, scramble(scramble(salt, start), stop))
         split = best_split(shape, limits, node)
         order, scratch, word, middle, fill_middle = _divide(ranks, split, tree)
-        left, right = _record(start, middle, fill_start, fill_middle), _record(middle, stop, fill_middle, fill_stop)
         kept = split.found & (fill_start < fill_middle) & (fill_middle < fill_stop)
+        left = _record(start, middle, fill_start, fill_middle, jnp.where(kept, tree.size + 1, after))
+        right = _record(middle, stop, fill_middle, fill_stop, after)
         # A child that no row would fill is pruned: the node starts again as its other child.
-        own = jnp.where(
-            kept, _record(start, stop, fill_start, fill_stop, word), jnp.where(fill_middle == fill_start, right, left)
-        )
+        pruned = jnp.where(fill_middle == fill_start, right, left)
+        own = jnp.where(kept, _record(start, stop, fill_start, fill_stop, tree.size, word), pruned)
         records = put(put(put(tree.records, tree.current, own), tree.size, left), tree.size + 1, right)
-        size = tree.size + 2 * kept.astype(jnp.int32)
-        current = next_to_visit(records, tree.current + (kept | ~split.found), size)
-        return _Tree(records, size, current, at(records, current), order, scratch)
+        current = next_to_visit(records, jnp.where(kept, tree.size, jnp.where(split.found, tree.current, after)))
+        return _Tree(records, tree.size + 2 * kept.astype(jnp.int32), current, at(records, current), order, scratch)
 
-    def next_to_visit(records: Array, first: Array, size: Array) -> Array:
+    def next_to_visit(records: Array, first: Array) -> Array:
         def too_small(node: Array) -> Array:
-            start, stop, fill_start, fill_stop, _ = at(records, node)
-            return (node < size) & ((stop - start < 2 * limits.min_leaf) | (fill_stop - fill_start < 2))
+            start, stop, fill_start, fill_stop, *_ = at(records, node)
+            return (node > 0) & ((stop - start < 2 * limits.min_leaf) | (fill_stop - fill_start < 2))
 
-        return lax.while_loop(too_small, lambda node: node + 1, first)
+        return lax.while_loop(too_small, lambda node: at(records, node)[_LINK], first)
 
     # Each leaf holds a row of each kind, so a tree has fewer nodes than the table has rows.
-    tree = _Tree(jnp.zeros((len(ranks) + 2, 5), jnp.int32), jnp.int32(1), jnp.int32(0), root, order, order)
-    tree = lax.while_loop(lambda tree: tree.current < tree.size, visit, tree)
-    return lax.bitcast_convert_type(tree.records[:, 4], jnp.uint32), tree.size
+    tree = _Tree(jnp.zeros((len(ranks) + 3, len(root)), jnp.int32), np.int32(2), np.int32(1), root, order, order)
+    tree = lax.while_loop(lambda tree: tree.current > 0, visit, tree)
+    return _breadth_first(tree.records, tree.size - 1), tree.size - 1
+
+
+def _breadth_first(records: Array, size: Array) -> Array:
+    """The nodes' words, level by level. Each takes its node's place in the queue of those still to be written."""
+
+    def step(index: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        queue, end, node = state
+        *_, child, word = lax.bitcast_convert_type(at(records, node), jnp.uint32)
+        queue = put(put(put(queue, index, word), end, child), end + 1, child + 1)
+        return queue, end + 2 * (word != LEAF).astype(jnp.int32), at(queue, index + 1)
+
+    return lax.fori_loop(np.int32(0), size, step, (jnp.zeros(len(records), jnp.uint32), np.int32(1), np.uint32(1)))[0]
 
 
 def _divide(ranks: Array, split: Split, tree: _Tree) -> tuple[Array, ...]:
