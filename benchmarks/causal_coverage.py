@@ -28,6 +28,18 @@ def adjusted(
     return run
 
 
+def clustered(seed: int) -> Any:
+    """Forty stores each take the treatment whole, more often if they are large, and share a shock."""
+    generator = np.random.default_rng([seed, 2])
+    table = datasets.simulate_confounding(2000, 10, design="linear", seed=seed)
+    store, (size, shock, luck) = generator.integers(40, size=len(table)), generator.standard_normal((3, 40))
+    treated = 1.0 * (0.4 * size + luck > 0)[store]
+    outcome = table["y"] + (treated - table["w"]) * table["effect"] + (size + 0.5 * shock)[store]
+    table = table.assign(w=treated, y=outcome, size=size[store], store=store)
+    covariates = [*table.columns[:10], "size"]
+    return causal.aipw(table, outcome="y", treatment="w", covariates=covariates, cluster="store", learner="lasso")
+
+
 def instrumented(rows: int, strength: float, seed: int, *, noise: int = 0, cells: int = 2) -> pd.DataFrame:
     """The effect of `d` is 1. Errors are heteroskedastic, and share a shock within each of 50 groups."""
     generator = np.random.default_rng(seed)
@@ -62,12 +74,14 @@ CASES: dict[str, Callable[[int], Any]] = {
     "aipw-nonlinear": adjusted(causal.aipw, "nonlinear", 2000, 10),
     "aipw-repeated": adjusted(causal.aipw, "linear", 500, 10, learner="lasso", repeats=3),
     "aipw-wide": adjusted(causal.aipw, "linear", 1000, 500, learner="lasso"),
+    "aipw-clustered": clustered,
     "partially-linear": adjusted(causal.partially_linear, "linear", 1000, 10, learner="lasso"),
     "ipw": adjusted(causal.ipw, "linear", 2000, 10),
     "matching": adjusted(causal.matching, "linear", 2000, 10),
     "double-selection-wide": adjusted(causal.double_selection, "linear", 400, 500),
     "balancing-wide": adjusted(causal.residual_balancing, "linear", 1000, 500),
     "outcome-forest": adjusted(causal.outcome_model, "nonlinear", 2000, 10),
+    "outcome-bart": adjusted(causal.outcome_model, "nonlinear", 1000, 10, model="bart"),
     "late": complied,
     "iv": lambda seed: causal.iv(instrumented(1000, 0.5, seed), "y ~ x + [d ~ z]"),
     "iv-weak": lambda seed: causal.iv(instrumented(1000, 0.05, seed), "y ~ x + [d ~ z]"),

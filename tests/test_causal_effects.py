@@ -16,8 +16,10 @@ from sklearn.svm import SVC
 import structural
 from structural import DataError, causal, datasets
 from structural.causal.adjustment.propensity import _times_matched
+from structural.causal.learners import CrossFitter
 from structural.numerics.balancing import balancing_weights
 from structural.numerics.lasso import select_columns, solve_lasso
+from structural.tables.sample import read_sample
 
 X = [f"x{k}" for k in range(5)]
 ROLES = {"outcome": "y", "treatment": "w", "covariates": X}
@@ -257,3 +259,14 @@ def test_doubtful_designs_are_reported(linear):
     priced = linear.assign(w=10 * linear.x0 + np.random.default_rng(1).normal(size=len(linear)))
     with pytest.warns(match="% of the variance of 'w'"):
         assert_near(causal.double_selection(priced.assign(y=priced.w + linear.x0 + np.sin(linear.index)), **ROLES), 1)
+
+
+def test_a_small_arm_borrows_the_confounders_that_all_arms_share():
+    generator = np.random.default_rng(0)
+    x = generator.standard_normal((2000, 100))
+    baseline, treated = 0.25 * x[:, :16].sum(axis=1), np.arange(2000) < 60
+    table = pd.DataFrame(x).add_prefix("x").assign(w=treated, y=baseline + treated + generator.standard_normal(2000))
+    sample = read_sample(table, outcome="y", treatment="w", covariates=list(table.columns[:100]))
+    predicted = CrossFitter(sample, np.arange(2000) % 5, seed=0).by_arm("lasso", sample.outcome, sample.treatment)
+    # Sixty rows alone cannot tell 16 faint columns from 84 others: they would leave most of a variance of 1.
+    assert np.var(predicted[:, 1] - baseline) < 0.15

@@ -87,7 +87,8 @@ def late(
 
 def _ratio(comparison: Comparison, fitter: CrossFitter, learner: Any, treatment_learner: Any) -> _Ratio:
     sample, taken, assigned = comparison.sample, comparison.treated, comparison.sample.instruments[0]
-    fitter.require_arms(assigned)
+    comparison.require_rows(assigned)
+    fitter.require_spread(assigned)
     chances, labels = fitter.propensities(treatment_learner, assigned), assigned.arms or ()
     chances, overlap = scores.check_overlap(
         chances, assigned.indicators, labels, name=repr(assigned.name), remedy=_REMEDY

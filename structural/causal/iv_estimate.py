@@ -9,13 +9,13 @@ from scipy import special
 
 from structural.causal.robust_sets import RobustTest, set_words
 from structural.errors import DataError
+from structural.numerics.regression import WEAK_F
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
 from structural.storable import storable
 from structural.tables.frames import position
 
 TOLERATED_BIAS = 0.1
-_RULE_OF_THUMB = 10.0
 
 
 def critical_f(effective_count: float) -> float:
@@ -89,5 +89,5 @@ class IVEstimate(Estimate):
                 f"The instruments of {name!r} are weak ({effective}), so its standard error can mislead. Its interval "
                 f"covers the Anderson-Rubin set, which at 95% is {set_words(self.anderson_rubin(0.95, name))}."
             )
-            findings.append(Finding(words, problem=bool(row["effective_f"] < _RULE_OF_THUMB)))
+            findings.append(Finding(words, problem=bool(row["effective_f"] < WEAK_F)))
         return findings

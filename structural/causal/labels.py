@@ -10,7 +10,7 @@ import numpy as np
 
 from structural.causal.linear import effects
 from structural.errors import DataError
-from structural.numerics.absorb import Absorber
+from structural.numerics.absorb import Absorber, dummies
 from structural.results.result import Finding
 from structural.tables.sample import Sample
 
@@ -64,7 +64,7 @@ def thin_labels(sample: Sample, received: np.ndarray, target: np.ndarray) -> lis
     """A problem for each covariate whose labels often lack an arm."""
     findings = []
     for name, codes in label_codes(sample).items():
-        share = np.average((effects.indicators(codes).T @ received == 0).any(axis=1)[codes], weights=target)
+        share = np.average((dummies([codes]).T @ received == 0).any(axis=1)[codes], weights=target)
         if share > _TOLERATED_SHARE:
             words = (
                 f"{share:.0%} of the rows have a label of {name!r} that some arm never has, so it may still confound."

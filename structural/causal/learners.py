@@ -1,8 +1,8 @@
 """Predictions of one column from the covariates, each made without the row's own data."""
 
+import dataclasses
 import inspect
 import itertools
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -19,12 +19,13 @@ from structural.scores import require_variation
 from structural.tables.sample import Sample, Treatment
 
 LEARNERS = ("auto", "forest", "lasso", "linear", "logit")
-_FEWEST_ROWS = 5
+_HINT = "the index common to all arms"
 _BENT, _CROSSED, _KNOTS = 20, 10, (0.2, 0.4, 0.6, 0.8)
 _FOREST_TREES, _CORRECTING_TREES, _ROWS_FOR_TREES = 500, 100, 100
 _NEVER = 1e-12
 _NO_VARIATION, _LITTLE_VARIATION = 0.002, 0.05
-_SHRINKING = ("auto", "forest", "lasso")
+_LASSOS = ("auto", "lasso")
+_SHRINKING = (*_LASSOS, "forest")
 
 
 def require_learner(argument: str, learner: Any) -> None:
@@ -65,7 +66,7 @@ def check_shock(name: str, values: np.ndarray, shock: np.ndarray) -> Finding:
     )
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class CrossFitter:
     """One sample and one split of it."""
 
@@ -82,8 +83,13 @@ class CrossFitter:
     def _learning_sample(self) -> Sample:
         return for_learning(self.sample)
 
-    def predict(self, learner: Any, target: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
-        """The target's mean given the covariates, learned from the rows `among`. For 0/1 targets, a probability."""
+    def predict(
+        self, learner: Any, target: np.ndarray, among: np.ndarray | None = None, hint: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The target's mean given the covariates, learned from the rows `among`. For 0/1 targets, a probability.
+
+        A lasso or a forest takes `hint` as one more covariate.
+        """
         weights = self.sample.weights if among is None else self.sample.weights * among
         learned = target[weights > 0]
         if not self.sample.features.shape[1] or np.ptp(learned) == 0:
@@ -92,14 +98,15 @@ class CrossFitter:
         if not isinstance(learner, str):
             return self._with_estimator(learner, target, weights, binary)
         if learner == "forest":
-            return self._forest(target, weights, _FOREST_TREES)
-        features = _expanded(self.matrix, target, weights > 0) if learner == "auto" else self.matrix
+            return self._forest(target, weights, _FOREST_TREES, hint)
+        features = self._features(learner, target, weights)
+        features = features if hint is None else np.c_[features, hint]
         if learner in ("linear", "logit") and features.shape[1] > len(learned) / 2:
             raise DataError(
                 f"{features.shape[1]:,} covariates are too many to fit to {len(learned):,} rows without a penalty. "
                 "Use learner='lasso' or 'auto'."
             )
-        fits = fit_folds(features, target, weights, self.folds, logistic=binary, lasso=learner in ("auto", "lasso"))
+        fits = fit_folds(features, target, weights, self.folds, logistic=binary, lasso=learner in _LASSOS)
         index = fits.held_out(features, self.folds)
         if learner == "auto" and len(learned) >= _ROWS_FOR_TREES:
             index = self._corrected(index, target, weights, binary)
@@ -111,10 +118,10 @@ class CrossFitter:
 
     def by_arm(self, learner: Any, target: np.ndarray, arms: Treatment) -> np.ndarray:
         """The target's mean under each arm, learned within that arm."""
-        columns = []
+        columns, shrunk = [], learner in _SHRINKING
+        hint = self._common_index(learner, target, arms) if shrunk and self.sample.features.shape[1] else None
         for inside in arms.indicators.T:
-            predicted, weights = self.predict(learner, target, inside > 0), self.sample.weights * inside
-            shrunk = learner in _SHRINKING
+            predicted, weights = self.predict(learner, target, inside > 0, hint), self.sample.weights * inside
             columns.append(
                 with_label_means(self.sample, predicted, target, weights, self.folds) if shrunk else predicted
             )
@@ -130,19 +137,33 @@ class CrossFitter:
             odds[:, arm] = np.exp(logit(np.clip(chance, _NEVER, 1 - _NEVER)))
         return odds / odds.sum(axis=1, keepdims=True)
 
-    def require_arms(self, arms: Treatment) -> None:
+    def require_spread(self, arms: Treatment) -> None:
         for label, inside in zip(arms.arms or (), arms.indicators.T, strict=True):
             counts = np.bincount(self.folds[(inside > 0) & (self.sample.weights > 0)], minlength=1)
-            if counts.sum() < _FEWEST_ROWS or counts.sum() - counts.max() < 2:
+            if counts.sum() - counts.max() < 2:
                 raise DataError(
-                    f"Column {arms.name!r} is {show(label)} in only {counts.sum()} rows, or only in one cluster or "
-                    "fold: too few to learn from and to give a standard error. Merge or drop that arm."
+                    f"Nearly all rows where {arms.name!r} is {show(label)} lie in one cluster or fold, so the others "
+                    "have none to learn from. Merge or drop that arm."
                 )
 
-    def _forest(self, target: np.ndarray, weights: np.ndarray, trees: int) -> np.ndarray:
-        return out_of_bag_means(
-            self._learning_sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress
-        )
+    def _features(self, learner: str, target: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return _expanded(self.matrix, target, weights > 0) if learner in ("auto", "forest") else self.matrix
+
+    def _common_index(self, learner: str, target: np.ndarray, arms: Treatment) -> np.ndarray:
+        """What the covariates do in all arms alike. A confounder too faint to be chosen in one arm may show here."""
+        features, weights = self._features(learner, target, self.sample.weights), self.sample.weights
+        columns = np.c_[features, arms.indicators[:, 1:]]
+        fits = fit_folds(columns, target, weights, self.folds, logistic=is_binary(target), lasso=True)
+        return fits._replace(slopes=fits.slopes[: features.shape[1]]).held_out(features, self.folds)
+
+    def _forest(
+        self, target: np.ndarray, weights: np.ndarray, trees: int, hint: np.ndarray | None = None
+    ) -> np.ndarray:
+        sample = self._learning_sample
+        if hint is not None:
+            covariates = dataclasses.replace(sample.covariates, names=(*sample.covariates.names, _HINT))
+            sample = dataclasses.replace(sample, covariates=covariates, features=np.c_[sample.features, hint])
+        return out_of_bag_means(sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress)
 
     def _corrected(self, index: np.ndarray, target: np.ndarray, weights: np.ndarray, binary: bool) -> np.ndarray:
         """Add as much of a forest of the residuals as lowers the held-out loss, which may be none."""

@@ -19,11 +19,10 @@ from structural.choice.data import ChoiceData
 from structural.errors import DataError, listing
 from structural.numerics.linear import dependent_columns
 from structural.numerics.memory import require_memory
+from structural.numerics.regression import WEAK_F
 from structural.results.result import Finding
 from structural.storable import storable
 from structural.tables.formulas import Term
-
-_WEAK = 10.0
 
 
 @storable
@@ -47,10 +46,10 @@ class FirstStage:
 
     @property
     def finding(self) -> Finding:
-        if self.f_statistic >= _WEAK:
+        if self.f_statistic >= WEAK_F:
             return Finding(f"The first stage's F statistic is {self.f_statistic:,.1f}; its uncertainty is included.")
         message = (
-            f"The instruments are weak (first-stage F = {self.f_statistic:.1f}, below {_WEAK:.0f}), so the "
+            f"The instruments are weak (first-stage F = {self.f_statistic:.1f}, below {WEAK_F:.0f}), so the "
             "estimates and their intervals are unreliable. Find instruments that move the price more."
         )
         return Finding(message, problem=True)

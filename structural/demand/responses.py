@@ -7,14 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
+from structural.demand.consumers import Items, Matrix
 from structural.demand.market import Market
 from structural.demand.protocol import Demand
 from structural.numerics.solves import solve
-
-Items = Float[Array, " item"]
-Matrix = Float[Array, "item item"]
 
 
 def shares(demand: Demand, parameters: Any, market: Market) -> Items:

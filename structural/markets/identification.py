@@ -9,11 +9,12 @@ from structural.markets.equations import least_squares
 from structural.markets.moments import Moments
 from structural.markets.outcomes import LOWEST_COST
 from structural.markets.uncertainty import Linearisation
+from structural.numerics.regression import WEAK_F
 from structural.results.result import Finding
 from structural.tables.frames import match
 
 # Below the first F, 2SLS is noticeably biased. Below the second, instruments explain little more than noise would.
-_WEAK, _IRRELEVANT = 10.0, 2.0
+_IRRELEVANT = 2.0
 _REJECTED = 0.001
 _FEW_CLUSTERS = 30
 
@@ -76,9 +77,9 @@ def strength_findings(moments: Moments, strength: pd.DataFrame) -> list[Finding]
     tastes = conditional.index.isin([layout.names[p] for part in ("shifts", "spreads") for p in layout.places[part]])
     helped = layout.costs is not None or bool(moments.surveyed.size)
     findings = []
-    if len(weak := conditional[~tastes & (conditional < _WEAK)]):
+    if len(weak := conditional[~tastes & (conditional < WEAK_F)]):
         message = (
-            f"The instruments are weak for {listing(weak.index)} (first-stage F as low as {weak.min():.1f}; {_WEAK:g} "
+            f"The instruments are weak for {listing(weak.index)} (first-stage F as low as {weak.min():.1f}; {WEAK_F:g} "
             "is needed), so estimates may be biased and intervals too narrow. Find stronger ones, such as cost "
             "shifters."
         )
@@ -86,7 +87,7 @@ def strength_findings(moments: Moments, strength: pd.DataFrame) -> list[Finding]
     elif (~tastes).any():
         names, least = listing(conditional.index[~tastes]), conditional[~tastes].min()
         findings.append(Finding(f"The instruments are strong for {names}: the first-stage F is at least {least:,.3g}."))
-    if len(weak := conditional[tastes & (conditional < _WEAK)]):
+    if len(weak := conditional[tastes & (conditional < WEAK_F)]):
         message = (
             f"The instruments are weak for the tastes {listing(weak.index)} (conditional F as low as {weak.min():.1f})"
         )

@@ -28,12 +28,12 @@ class Absorber:
     def __init__(self, effects: Sequence[Int[np.ndarray, " row"]], weights: np.ndarray | None = None) -> None:
         self._effects = sorted((np.asarray(codes) for codes in effects), key=np.max, reverse=True)
         self._weights = weights
-        self._first = _dummies(self._effects[:1], weights) if self._effects else None
-        self._others = _dummies(self._effects[1:], weights) if self._effects[1:] else None
+        self._first = dummies(self._effects[:1], weights) if self._effects else None
+        self._others = dummies(self._effects[1:], weights) if self._effects[1:] else None
         if self._first is not None:
             self._shrink = _reciprocal(self._first.sum(axis=0))[:, None]
         if self._others is not None:
-            self._plain = _dummies(self._effects[1:], None)
+            self._plain = dummies(self._effects[1:])
             self._cross = (self._first.T @ self._plain).tocsr()  # type: ignore[union-attr]
             self._gram = (self._others.T @ self._plain).tocsr()
 
@@ -73,7 +73,7 @@ class Absorber:
         )
 
 
-def _dummies(effects: Sequence[np.ndarray], weights: np.ndarray | None) -> sparse.csr_array:
+def dummies(effects: Sequence[np.ndarray], weights: np.ndarray | None = None) -> sparse.csr_array:
     """The effects' dummies side by side, with each row multiplied by its weight."""
     rows, ends = len(effects[0]), np.cumsum([0, *(int(codes.max()) + 1 for codes in effects)])
     places = np.column_stack([codes + begin for codes, begin in zip(effects, ends, strict=False)]).ravel()

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
+# Staiger and Stock's (1997) rule of thumb for a first stage.
+WEAK_F = 10.0
 _COLLINEAR = 1e-8
 _BLOCK_ROWS = 4096
 

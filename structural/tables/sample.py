@@ -155,7 +155,7 @@ class Sample:
         instruments: One for each column named.
         clusters: Each row's cluster, numbered from zero; None if rows are independent.
         weights: Sampling weights with a mean of one; all ones if none were given.
-        dropped: How many rows were dropped, on request, for missing values.
+        kept: Which rows of the table these are, where those with missing values were to be dropped.
     """
 
     index: pd.Index
@@ -167,7 +167,11 @@ class Sample:
     instruments: tuple[Treatment, ...]
     clusters: np.ndarray | None
     weights: np.ndarray
-    dropped: int = 0
+    kept: np.ndarray | None = None
+
+    @property
+    def dropped(self) -> int:
+        return 0 if self.kept is None else len(self.kept) - len(self)
 
     def __len__(self) -> int:
         return len(self.outcome)
@@ -207,9 +211,10 @@ def read_sample(
     for role in ("treatment", "cluster", "weight"):
         if len(roles[role]) > 1:
             raise DataError(f"{role}= takes one column, not {listing(roles[role])}.")
-    rows = len(frame)
+    kept = None
     if missing == "drop":
-        frame = frame.dropna(subset=[name for names in roles.values() for name in names])
+        kept = frame[[name for names in roles.values() for name in names]].notna().all(axis=1).to_numpy()
+        frame = frame[kept]
         if frame.empty:
             raise DataError("Every row has a missing value in some column that is used. Leave out the sparse columns.")
     cause = read_treatment(frame, roles["treatment"][0], control) if roles["treatment"] else None
@@ -226,7 +231,7 @@ def read_sample(
         instruments=tuple(read_treatment(frame, name) for name in roles["instruments"]),
         clusters=read_clusters(frame, roles["cluster"][0]) if roles["cluster"] else None,
         weights=read_weights(frame, roles["weight"][0]) if roles["weight"] else np.ones(len(frame)),
-        dropped=rows - len(frame),
+        kept=kept,
     )
 
 

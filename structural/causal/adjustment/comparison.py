@@ -39,9 +39,7 @@ class Comparison(NamedTuple):
             raise DataError("treatment= must name a column.")
         require_varying_outcome(sample)
         frame = as_frame(data)
-        if sample.dropped:
-            frame = frame.iloc[read_sample(frame.reset_index(drop=True), missing=missing, **roles).index]
-        return cls(sample, sample.treatment, estimand, frame)
+        return cls(sample, sample.treatment, estimand, frame if sample.kept is None else frame[sample.kept])
 
     def splits(self, folds: Any, repeats: int, seed: int, strata: np.ndarray | None) -> list[np.ndarray]:
         """The folds of each repeat. `folds` is their number, or the name of a column that assigns them."""
@@ -66,12 +64,15 @@ class Comparison(NamedTuple):
             raise DataError(
                 f"{estimator} compares two arms, but column {name!r} has {len(arms)}. Use aipw, with estimand='ate'."
             )
-        counts, units = self._counts(self.treatment)
-        if (few := np.flatnonzero((counts < _FEWEST_ROWS) | (units < 2))).size:
-            raise DataError(
-                f"Column {name!r} is {arms[few[0]]!r} in only {counts[few[0]]} rows, or only in one cluster: too few "
-                "for a standard error. Merge or drop that arm."
-            )
+        self.require_rows(self.treatment)
+
+    def require_rows(self, arms: Treatment) -> None:
+        for label, count, units in zip(arms.arms or (), *self._counts(arms), strict=True):
+            if count < _FEWEST_ROWS or units < 2:
+                raise DataError(
+                    f"Column {arms.name!r} is {label!r} in only {count} rows, or only in one cluster: too few for a "
+                    "standard error. Merge or drop that arm."
+                )
 
     def thin(self, arms: Treatment) -> list[Finding]:
         """Problems with arms that lie in few clusters, or that many labels of a covariate lack."""

@@ -155,7 +155,7 @@ def aipw_split(
     comparison: Comparison, fitter: CrossFitter, learner: Any, treatment_learner: Any, known: np.ndarray | None
 ) -> Split:
     sample, arms, estimand, _ = comparison
-    fitter.require_arms(arms)
+    fitter.require_spread(arms)
     received = arms.indicators
     if known is None:
         chances = fitter.propensities(treatment_learner, arms)

@@ -46,7 +46,7 @@ def outcome_model(
     if model == "bart" and sample.clusters is not None:
         raise DataError("BART takes rows to be independent, so it cannot use cluster=. Use model='forest'.")
     fitter = CrossFitter(sample, comparison.splits(5, 1, seed, comparison.treated)[0], seed, progress)
-    fitter.require_arms(arms)
+    fitter.require_spread(arms)
     chances = fitter.propensities("auto", arms)
     chances, overlap = scores.check_overlap(chances, arms.indicators, arms.arms or (), estimand, name=repr(arms.name))
     row_weights = inverse_weights(arms.indicators, chances, estimand)

@@ -81,7 +81,7 @@ def residual_balancing(
     comparison = Comparison.read(data, estimand, ["ate", "att", "atc"], missing=missing, control=control, **roles)
     comparison.require_arms("residual_balancing", binary=True)
     sample, (folds,) = comparison.sample, comparison.splits(5, 1, seed, comparison.treated)
-    CrossFitter(sample, folds, seed).require_arms(comparison.treatment)
+    CrossFitter(sample, folds, seed).require_spread(comparison.treatment)
     matrix, names = indicator_matrix(sample)
     spreads = [1.0 if is_binary(column) else column.std() or np.inf for column in matrix.T]
     scaled, target_mass = matrix / spreads, sample.weights * comparison.target

@@ -8,6 +8,7 @@ from scipy import ndimage
 from structural.causal.linear import effects
 from structural.causal.linear.design import Design
 from structural.errors import DataError, require_count, require_one_of
+from structural.numerics.absorb import dummies
 
 KINDS = ("hc1", "hc0", "iid", "hac")
 
@@ -75,7 +76,7 @@ class Dependence:
         if self.kind == "iid":
             return np.kron(residuals.T @ residuals / self.rows, columns.T @ columns) * self.factor(parameters)
         scores = (residuals[:, :, None] * columns[:, None, :]).reshape(self.rows, -1)
-        total = sum(sign * self._products(effects.indicators(codes).T @ scores) for codes, sign in self.groups)
+        total = sum(sign * self._products(dummies([codes]).T @ scores) for codes, sign in self.groups)
         if len(self.groups) > 1:
             # Two-way clustering can subtract too much.
             scale = np.sqrt(np.abs(np.diag(total))) + np.finfo(float).tiny

@@ -68,9 +68,3 @@ def singletons(effects: Sequence[np.ndarray], rows: int) -> np.ndarray:
             break
         alone |= np.any([count[codes] == 1 for count, codes in zip(counts, effects, strict=True)], axis=0)
     return alone
-
-
-def indicators(codes: np.ndarray, values: np.ndarray | None = None) -> sparse.csr_array:
-    """Rows by levels, holding `values` or ones."""
-    entries = np.ones(len(codes)) if values is None else values
-    return sparse.csr_array((entries, codes, np.arange(len(codes) + 1)), (len(codes), levels(codes)))

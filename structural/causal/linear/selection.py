@@ -11,6 +11,7 @@ from structural.causal.linear.design import INTERCEPT, Block, Design
 from structural.causal.linear.projection import Partialling, project
 from structural.causal.linear.strength import Strength, measure_strength
 from structural.errors import DataError, listing
+from structural.numerics.absorb import dummies
 from structural.numerics.lasso import select_columns
 from structural.numerics.regression import regress
 from structural.results.result import Finding
@@ -82,7 +83,7 @@ class _Chooser:
 def _instruments(design: Design, chooser: _Chooser, controls: np.ndarray) -> Block:
     written = np.hstack([controls, chooser.free(design.instruments.values)])
     root_weights = None if design.weights is None else np.sqrt(design.weights)
-    cells = [effects.indicators(codes, root_weights) for codes in design.cells.values()]
+    cells = [dummies([codes], root_weights) for codes in design.cells.values()]
     columns = sparse.hstack([sparse.csc_array(written), *cells], format="csc") if cells else written
     chosen = chooser.union(columns, chooser.free(design.endogenous.values)) - controls.shape[1]
     dense = design.instruments.only(chosen[(chosen >= 0) & (chosen < len(design.instruments.names))])
