@@ -90,10 +90,6 @@ class CausalFit(EffectFit):
         control = self.expected_outcome - np.sum(self.expected_treatment * effects, axis=1)
         return np.c_[control, control[:, None] + effects]
 
-    @cached_property
-    def _dose_variance(self) -> np.ndarray:
-        return self._training(self.seed).variance(self._regression.treatments[:, 0])
-
     def _checked_propensity(self, estimand: str, rows: np.ndarray) -> tuple[np.ndarray, Finding]:
         propensity, treatment = with_control(self.expected_treatment[rows]), self.treatment
         return check_arms(propensity, treatment, rows, estimand)
@@ -118,6 +114,6 @@ class CausalFit(EffectFit):
         outcome, dose = self._regression.outcomes[rows, 0], self._regression.treatments[rows, 0]
         if estimand == "overlap":
             return scores.partially_linear_score(outcome, dose), ()
-        variance, finding = scores.check_variation(self._dose_variance[rows], repr(self.treatment.name))
-        weights = scores.shift_weights(dose, variance)
-        return Score(scores.debiased(self.out_of_bag[0][rows, 0], weights, self._residuals[rows])), (finding,)
+        variance, finding = scores.check_variation(self._variance[rows], repr(self.treatment.name))
+        effect, residual = (part[rows] for part in self._evenly_weighted)
+        return Score(scores.debiased(effect, scores.shift_weights(dose, variance), residual)), (finding,)

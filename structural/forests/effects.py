@@ -15,7 +15,6 @@ from structural.errors import DataError, listing, require_one_of, show, warn
 from structural.forests import ranking, selection
 from structural.forests.averaged import AveragedFit
 from structural.forests.calibration import Calibration
-from structural.forests.regression import LocalRegression
 from structural.forests.training import Training
 from structural.results.estimate import Estimate
 from structural.results.result import Diagnostics, Finding
@@ -32,6 +31,13 @@ def doses(treatment: Treatment) -> np.ndarray:
     return treatment.values[:, None] if treatment.arms is None else treatment.indicators[:, 1:]
 
 
+def expected_outcomes(training: Training, expected_treatment: np.ndarray, instruments: np.ndarray) -> np.ndarray:
+    """The outcome given the covariates. `instruments` are residuals: of the instrument, or else of the treatment."""
+    assert training.sample.treatment is not None
+    received = doses(training.sample.treatment)
+    return training.expected_outcome(received, expected_treatment, training.rough_effects(received, instruments))
+
+
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class EffectFit(AveragedFit):
     """What causal and instrumental forests share.
@@ -39,11 +45,13 @@ class EffectFit(AveragedFit):
     Attributes:
         expected_outcome: Each training row's outcome given its covariates, out of bag.
         expected_treatment: The same for the treatment: rows by effects.
+        outcome_given: Whether `expected_outcome` is the user's own.
     """
 
     assumptions: ClassVar[tuple[str, ...]]
     expected_outcome: np.ndarray
     expected_treatment: np.ndarray
+    outcome_given: bool = False
 
     @property
     @abstractmethod
@@ -177,7 +185,7 @@ class EffectFit(AveragedFit):
         """The fit grown again without the outcomes of a random share of the rows (or clusters), and those rows."""
         training, held_out = self._training(seed).split(share)
         training.model.require_rows(training.rows, self._regression.treated)
-        expected = training.expected(self.sample.outcome, "outcome")
+        expected = expected_outcomes(training, self.expected_treatment, self._regression.instruments)
         draft = replace(self, sample=training.sample, expected_outcome=expected)
         own = {name: value for name, value in vars(draft).items() if name.startswith("expected_")}
         return training.averaged(type(self), draft._regression, False, **own), held_out
@@ -216,11 +224,26 @@ class EffectFit(AveragedFit):
     def _training(self, seed: int) -> Training:
         return Training(self.model, self.sample, self._grove.rows, seed, self.progress, self.table_order)
 
-    @property
-    def _residuals(self) -> np.ndarray:
-        """What neither the covariates nor the estimated effects explain."""
-        regression: LocalRegression = self._regression
-        return regression.outcomes[:, 0] - np.sum(regression.treatments * self.out_of_bag[0], axis=1)
+    @cached_property
+    def _variance(self) -> np.ndarray:
+        """That of a dose, or of a numeric instrument, given the covariates."""
+        return self._training(self.seed).variance(self._regression.instruments[:, 0])
+
+    @cached_property
+    def _evenly_weighted(self) -> tuple[np.ndarray, np.ndarray]:
+        """Effects and residuals for the scores that divide by `_variance`.
+
+        The forest weights neighbours by that variance, so rows where it is low borrow the effects of rows where it is
+        high. Its estimate is too high in just those rows, so the score would not undo that. This helper forest gives
+        every neighbour the same say, and the outcome is then learned again without its effects.
+        """
+        training, regression = self._training(self.seed), self._regression
+        variance = np.maximum(self._variance, scores.variance_floor(self._variance))[:, None]
+        effects = training.out_of_bag(replace(regression, instruments=regression.instruments / variance), "effects")
+        expected = self.expected_outcome
+        if not self.outcome_given:
+            expected = training.expected_outcome(doses(self.treatment), self.expected_treatment, effects)
+        return effects[:, 0], self.sample.outcome - expected - (effects * regression.treatments)[:, 0]
 
     def _effect_scores(self, rows: np.ndarray) -> tuple[np.ndarray, tuple[Finding, ...]]:
         """All rows by effects. Those outside `rows` keep the forest's estimate."""

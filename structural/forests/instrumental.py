@@ -57,10 +57,6 @@ class InstrumentalFit(EffectFit):
         residual = self.instrument.values[:, None] - self.expected_instrument
         return effect_regression(self.sample, self.expected_outcome, self.expected_treatment, residual)
 
-    @cached_property
-    def _instrument_variance(self) -> np.ndarray:
-        return self._training(self.seed).variance(self._regression.instruments[:, 0])
-
     def _score(self, estimand: str, rows: np.ndarray) -> tuple[Score, tuple[Finding, ...]]:
         regression, name = self._regression, repr(self.instrument.name)
         outcome, treatment, instrument = (
@@ -74,15 +70,17 @@ class InstrumentalFit(EffectFit):
             arrays = with_control(self.expected_instrument[rows]), self.instrument.indicators[rows]
             chances, spread = scores.check_overlap(*arrays, self.instrument.arms or (), name=name, remedy=_REMEDY)
             chance = chances[:, 1] / chances.sum(axis=1)
-            variance = chance * (1 - chance)
+            variance, effect = chance * (1 - chance), self.out_of_bag[0][rows, 0]
+            residual = outcome - effect * treatment
         else:
-            variance, spread = scores.check_variation(self._instrument_variance[rows], name)
-        effect, compliance = self.out_of_bag[0][rows, 0], self.compliance.to_numpy()[rows]
+            variance, spread = scores.check_variation(self._variance[rows], name)
+            effect, residual = (part[rows] for part in self._evenly_weighted)
+        compliance = self.compliance.to_numpy()[rows]
         if estimand == "late":
             return self._late_score(rows, chance, effect, compliance), (strength, spread)
         compliance, moved = scores.check_compliance(compliance, name)
         weights = scores.instrument_weights(instrument, variance, compliance)
-        return Score(scores.debiased(effect, weights, self._residuals[rows])), (strength, spread, moved)
+        return Score(scores.debiased(effect, weights, residual)), (strength, spread, moved)
 
     def _late_score(self, rows: np.ndarray, chance: np.ndarray, effect: np.ndarray, compliance: np.ndarray) -> Score:
         shift = compliance[:, None] * (np.arange(2) - chance[:, None])

@@ -25,6 +25,7 @@ from structural.tables.sample import Sample, Treatment, read_sample
 Fit = TypeVar("Fit", bound=ForestFit)
 _FEWEST_CLUSTERS, _FEW_CLUSTERS, _FEW_TREES = 6, 30, 100
 _SPLIT_TREES = 1000
+_ROUGH_EXCESS = 100  # the most that a rough effect's variance may be, as a multiple of the outcome's
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +96,25 @@ class Training:
         # Rounded, so that the order of the rows in these sums cannot change the forest that follows.
         share = round(float((weights * gap) @ (values - plain) / ((weights * gap) @ gap or 1.0)), 3)
         return plain + np.clip(share, 0, 1) * gap
+
+    def expected_outcome(self, doses: np.ndarray, expected_doses: np.ndarray, effects: np.ndarray) -> np.ndarray:
+        """The mean outcome given the covariates, learned with rough `effects` (one set, or one a row) taken out.
+
+        They are put back at the expected doses. An error in those then moves both residuals alike. Otherwise it acts
+        as measurement error in the treatment, and pulls every effect towards zero in proportion to its size.
+        """
+        usual = np.average(doses[self.rows.order], axis=0, weights=self.sample.weights[self.rows.order])
+        untreated = self.expected(self.sample.outcome - np.sum(effects * (doses - usual), axis=1), "outcome")
+        return untreated + np.sum(effects * (expected_doses - usual), axis=1)
+
+    def rough_effects(self, doses: np.ndarray, instruments: np.ndarray) -> np.ndarray:
+        """Constant effects, from residualised instruments alone. Zeros if those are too weak to give a sane answer."""
+        order = self.rows.order
+        weights, columns = self.sample.weights[order], np.c_[self.sample.outcome, doses][order]
+        columns -= np.average(columns, axis=0, weights=weights)
+        products = (instruments[order].T * weights) @ columns
+        effects = np.linalg.lstsq(products[:, 1:], products[:, 0])[0]
+        return effects * (weights @ (columns[:, 1:] @ effects) ** 2 <= _ROUGH_EXCESS * weights @ columns[:, 0] ** 2)
 
     def expected_treatment(self, treatment: Treatment, purpose: str) -> np.ndarray:
         """Rows by effects. Chances come from a forest alone, which keeps them between 0 and 1."""

@@ -11,7 +11,7 @@ import pandas as pd
 from structural import scores
 from structural.errors import DataError, listing, show
 from structural.forests.causal import CausalFit, check_arms, effect_regression, with_control
-from structural.forests.effects import doses
+from structural.forests.effects import doses, expected_outcomes
 from structural.forests.instrumental import InstrumentalFit
 from structural.forests.settings import Forest
 from structural.forests.training import Training
@@ -55,7 +55,8 @@ class CausalForest(Forest):
             covariates: Columns of numbers or labels. Values may be missing.
             cluster: Rows with the same label here are sampled together, and errors allow for their dependence.
             weight: A column of sampling weights.
-            control: The arm that the others are compared with. It also makes a numeric treatment one of arms.
+            control: The arm that the others are compared with. It also makes a numeric treatment one of arms,
+                and is required for two numbers other than 0 and 1.
             propensity: If it is known: the chance of treatment (or the expected dose), as a number or a column; for
                 several arms, one for each arm's label. By default a forest estimates it, out of bag.
             expected_outcome: Your own estimate of the outcome given the covariates, made without the row itself.
@@ -72,9 +73,9 @@ class CausalForest(Forest):
         training.prepare(unknown, effect_regression(sample, sample.outcome, 0 * doses(cause)))
         expected = training.expected_treatment(cause, "propensity") if known[0] is None else known[0]
         findings = _overlap_findings(cause, expected, sample, known[0] is not None)
-        outcomes = training.expected(sample.outcome, "outcome") if known[1] is None else known[1]
+        outcomes = expected_outcomes(training, expected, doses(cause) - expected) if known[1] is None else known[1]
         regression = effect_regression(sample, outcomes, expected)
-        own = {"expected_outcome": outcomes, "expected_treatment": expected}
+        own = {"expected_outcome": outcomes, "expected_treatment": expected, "outcome_given": known[1] is not None}
         return training.averaged(CausalFit, regression, tune, *findings, **own)
 
 
@@ -118,10 +119,12 @@ class InstrumentalForest(Forest):
         expected = training.expected_treatment(cause, "propensity")
         residuals = (doses(cause) - expected)[:, 0], (doses(lever) - levers)[:, 0]
         strength = scores.check_strength(*residuals, sample.weights, sample.clusters, repr(lever.name))
-        outcomes = training.expected(sample.outcome, "outcome") if known[1] is None else known[1]
+        outcomes = expected_outcomes(training, expected, doses(lever) - levers) if known[1] is None else known[1]
         regression = effect_regression(sample, outcomes, expected, doses(lever) - levers)
         own = {"expected_outcome": outcomes, "expected_treatment": expected, "expected_instrument": levers}
-        return training.averaged(InstrumentalFit, regression, tune, *findings, strength, **own)
+        return training.averaged(
+            InstrumentalFit, regression, tune, *findings, strength, outcome_given=known[1] is not None, **own
+        )
 
 
 def _checked(column: Treatment | None, role: str, most_arms: int, weights: np.ndarray) -> Treatment:
@@ -129,6 +132,11 @@ def _checked(column: Treatment | None, role: str, most_arms: int, weights: np.nd
         raise DataError(f"{role}= needs a column's name.")
     if np.ptp(column.values[weights > 0]) == 0:
         raise DataError(f"Column {column.name!r} does not vary among the rows of positive weight. Check the weights.")
+    if column.arms is None and role == "treatment" and len(values := np.unique(column.values)) == 2:
+        raise DataError(
+            f"Column {column.name!r} holds only {listing(values)}, so it has two arms, and the numbers do not say "
+            "which is the control. Name it with control=."
+        )
     if column.arms is not None:
         if len(column.arms) > most_arms:
             raise DataError(
@@ -151,6 +159,9 @@ def _overlap_findings(cause: Treatment, expected: np.ndarray, sample: Sample, kn
         for received, claimed, subject in zip(doses(cause).T, expected.T, subjects, strict=True):
             findings += scores.check_known(received, claimed, sample.weights, sample.clusters, subject)
     if cause.arms is None:
+        if not sample.instruments and len(values := np.unique(cause.values)) <= 5:
+            words = f"{name} takes only the values {listing(values)}, and is read as a dose. For arms, pass control=."
+            findings.append(Finding(words))
         return findings + _dose_findings(cause.values[rows], expected[rows, 0], name, known)
     if cause.control_guessed:
         findings.append(
@@ -169,10 +180,6 @@ def _dose_findings(dose: np.ndarray, expected: np.ndarray, name: str, known: boo
     if explained > 0.95 and not known:
         words = f"The covariates explain {explained:.1%} of the variance of {name}, so what is left may be mostly the "
         findings.append(Finding(words + "helper forest's error. Pass its expected value as propensity=.", problem=True))
-    if len(values := np.unique(dose)) <= 5:
-        findings.append(
-            Finding(f"{name} takes only the values {listing(values)}, and is read as a dose. For arms, pass control=.")
-        )
     return findings
 
 

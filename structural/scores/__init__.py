@@ -19,6 +19,7 @@ from structural.scores.overlap import (
     check_strength,
     check_variation,
     require_variation,
+    variance_floor,
 )
 
 __all__ = [
@@ -41,4 +42,5 @@ __all__ = [
     "project",
     "require_variation",
     "shift_weights",
+    "variance_floor",
 ]

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from structural.errors import DataError, show
+from structural.numerics.regression import WEAK_F
 from structural.results.result import Finding
 from structural.scores.averages import average
 from structural.scores.formulas import ByArm, Rows, partially_linear_score
@@ -14,7 +15,6 @@ FLOOR = 0.01
 _REFUSED_SHARE = 0.10
 _WARNED_SHARE = 0.01
 _LEAST_UNEXPLAINED = 0.05
-_WEAK_F = 10
 _REMEDY = (
     "Ask for estimand='att' or estimand='overlap', which need less overlap; or keep only rows that could have "
     "received any arm; or leave out covariates that merely encode the treatment."
@@ -95,9 +95,14 @@ def check_known(
     return findings
 
 
+def variance_floor(variance: Rows) -> float:
+    """The least conditional variance that a score divides by: 2% of the mean."""
+    return 0.02 * float(variance.mean())
+
+
 def check_variation(variance: Rows, name: str) -> tuple[Rows, Finding]:
-    """Overlap for a dose: its variance given the covariates, raised to 2% of the mean, and a finding."""
-    return _floored(variance, 0.02 * variance.mean(), f"{name} hardly varies given the covariates", "'overlap'")
+    """Overlap for a dose: its variance given the covariates, raised to the floor, and a finding."""
+    return _floored(variance, variance_floor(variance), f"{name} hardly varies given the covariates", "'overlap'")
 
 
 def check_compliance(compliance: Rows, name: str) -> tuple[Rows, Finding]:
@@ -115,7 +120,7 @@ def check_strength(
     slope = average(partially_linear_score(treatment_residual, instrument_residual), weights, clusters)
     estimate = slope.to_estimate("", [name])
     statistic = estimate.estimate**2 / max(estimate.std_error**2, 1e-300)
-    if statistic >= _WEAK_F:
+    if statistic >= WEAK_F:
         return Finding(f"The first-stage F statistic of {name} is {statistic:,.4g}.")
     words = f"{name} is a weak instrument (first-stage F = {statistic:.2g}), so estimates and intervals are unreliable."
     return Finding(f"{words} Find a stronger one, or more rows.", problem=True)
