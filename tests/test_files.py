@@ -85,6 +85,8 @@ def test_several_sheets_need_a_name(tmp_path):
         (CLEAN.encode("utf-16"), "not utf-8.*encoding="),
         (CLEAN.replace("5.25", "5,25"), "Row 2 has more values than the header"),
         (CLEAN + CLEAN, "header appears again in row 6"),
+        ("Timber, 2020 sales\nsale,bid\n1,2.5\n1,3\n", "Rows 1 and 2 both look like headers"),
+        ("item,price\nname,USD\na,2.5\nb,3\n", "Rows 1 and 2 both look like headers"),
         ("a,a\n1,2\n", "More than one column is named 'a'"),
         ("1,2\n3,4\n", "should name the columns"),
         ("a,b\n", "no rows"),

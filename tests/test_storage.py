@@ -96,6 +96,13 @@ def test_a_users_own_model_is_passed_in_again(tmp_path):
         reloaded(fit, tmp_path, model=lambda data: numpyro.sample("other", dist.Normal()))
 
 
+def test_a_table_keeps_its_intervals(yogurt_logit, tmp_path):
+    table = yogurt_logit.elasticities()
+    loaded = reloaded(table, tmp_path)
+    pd.testing.assert_frame_equal(loaded, table)
+    pd.testing.assert_frame_equal(loaded.summary(), table.summary())
+
+
 def test_a_file_of_format_1_still_opens():
     fit = structural.load(ROOT / "tests/saved/format_1_mixed_logit.structural")
     expected = json.loads((ROOT / "tests/saved/format_1_mixed_logit.json").read_text())

@@ -31,6 +31,10 @@ class Table(pd.DataFrame):
         table._quantity, table._draws, table._original = quantity, functools.cache(draws), values
         return table
 
+    def parts(self) -> tuple[str, pd.DataFrame, np.ndarray]:
+        """What `of` was given, with the draws computed."""
+        return self._quantity, self._original, np.asarray(self._draws())
+
     @property
     def _constructor(self) -> type[pd.DataFrame]:
         return pd.DataFrame

@@ -14,19 +14,20 @@ import structural
 from structural.errors import DataError
 from structural.numerics.memory import require_memory
 from structural.results.result import Result
+from structural.results.table import Table
 from structural.storage.codec import Decoder, Encoder
 
 FORMAT, VERSION = "structural", 1
 _MANIFEST = "manifest.json"
 
 
-def save(result: Result, path: str | os.PathLike[str]) -> None:
-    """Save a fit, a counterfactual or a predictive check. If saving fails, a file already at `path` stays whole.
+def save(result: Result | Table, path: str | os.PathLike[str]) -> None:
+    """Save a fit, or any result of one. If saving fails, a file already at `path` stays whole.
 
     A fit is saved with the columns of its data that it uses, so that it can run counterfactuals once loaded.
     """
-    if not isinstance(result, Result):
-        raise DataError(f"save(result, path) takes a fit, a counterfactual or a check, not {type(result).__name__}.")
+    if not isinstance(result, Result | Table):
+        raise DataError(f"save(result, path) takes a fit or a result of one, not {type(result).__name__}.")
     path = Path(path).resolve()
     if not path.parent.is_dir() or path.is_dir():
         raise DataError(f"Cannot save to {str(path)!r}: give a file name in a folder that exists.")

@@ -13,6 +13,7 @@ from numpyro.distributions.transforms import Transform
 # Importing a family marks its classes as storable.
 from structural import auctions, causal, choice, counterfactual, dynamic, forests, markets, policy, shopping  # noqa: F401
 from structural.errors import DataError
+from structural.results.table import Table
 from structural.storable import CLASSES, stored_name
 from structural.storage.distributions import build_distribution, distribution_arguments
 
@@ -39,8 +40,11 @@ class Encoder:
         return {kind: parts if kind == "array" else [self.encode(part) for part in parts]}
 
     def _parts(self, value: Any) -> tuple[str, Any]:
+        if isinstance(value, Table):
+            return "table", value.parts()
         if isinstance(value, pd.DataFrame):
-            return "frame", [value.index, {name: value[name] for name in value.columns}]
+            titles = value.columns.names if any(value.columns.names) else ()
+            return "frame", [value.index, {name: value[name] for name in value.columns}, *titles]
         if isinstance(value, pd.RangeIndex):
             return "range", [value.start, value.stop, value.step, value.name]
         if isinstance(value, pd.MultiIndex):
@@ -80,8 +84,14 @@ def _labels(codes: np.ndarray, labels: list[Any], order: list[Any] | None) -> pd
     return column if order is None else column.astype(pd.CategoricalDtype(order))
 
 
+def _frame(index: pd.Index, columns: Mapping[Any, pd.Series], *titles: Any) -> pd.DataFrame:
+    frame = pd.DataFrame(columns, pd.RangeIndex(len(index))).set_axis(index)
+    return frame.rename_axis(columns=list(titles)) if titles else frame
+
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
-    "frame": lambda index, columns: pd.DataFrame(columns, pd.RangeIndex(len(index))).set_axis(index),
+    "table": lambda quantity, values, draws: Table.of(quantity, values, lambda: draws),
+    "frame": _frame,
     "range": lambda start, stop, step, name: pd.RangeIndex(start, stop, step, name=name),
     "multi_index": lambda *levels: pd.MultiIndex.from_arrays(levels),
     "index": lambda column, name: pd.Index(column, name=name),

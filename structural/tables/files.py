@@ -137,7 +137,21 @@ def _below_header(cells: pd.DataFrame) -> pd.DataFrame:
     body = body.loc[:, kept].set_axis(header[kept].replace("", "row"), axis=1)
     if (repeats := (body == header[kept].to_numpy()).all(axis=1)).any():
         raise DataError(f"The header appears again in row {listing(body.index[repeats])}. Remove these rows.")
+    _refuse_second_header(body, header_row)
     return as_frame(body)
+
+
+def _refuse_second_header(body: pd.DataFrame, header_row: int) -> None:
+    """A title with a comma is as wide as a table of two columns, and would push the real header into the data."""
+    head = body.head(200).apply(lambda column: column.str.lower())
+    numbers, blank = head.apply(lambda column: column.str.fullmatch("|".join(_NUMBER.values()))), head.isin(MISSING)
+    numeric = ((numbers | blank).iloc[1:].all() & numbers.iloc[1:].any()).to_numpy()
+    words = head.iloc[0].str.contains(r"^[^\W\d]") & ~blank.iloc[0] & ~head.iloc[0].isin(("inf", "infinity"))
+    if numeric.any() and words[numeric].all():
+        raise DataError(
+            f"Rows {header_row} and {body.index[0]} both look like headers: each has text above every column of "
+            "numbers. Remove the title or the units, so that one row names the columns."
+        )
 
 
 def _typed(table: pd.DataFrame, decimal: str | None, usual_decimal: str | None) -> pd.DataFrame:
