@@ -15,7 +15,6 @@ from test_forests_scores import causal_reference
 import structural
 from structural import ConvergenceError, DataError, StructuralWarning, forests
 from structural.datasets import simulate_effects
-from structural.forests import grove
 from structural.numerics import threads
 
 X = [f"x{k}" for k in range(10)]
@@ -121,7 +120,6 @@ def test_leaves_are_filled_by_rows_that_did_not_choose_them(data):
 
 
 def test_results_depend_on_the_seed_alone(fit, data, monkeypatch):
-    monkeypatch.setattr(grove, "cores", lambda: 5)
     with ThreadPoolExecutor(5) as pool:
         monkeypatch.setattr(threads, "_pool", lambda _: pool)
         again = forests.CausalForest(400).fit(data.sample(frac=1, random_state=0), **TREATED)

@@ -1,15 +1,17 @@
 """Prediction from averages kept in the leaves, so that its cost does not grow with the number of training rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from structural.forests import routing
 from structural.forests.bags import little_bags_variance
 from structural.forests.grove import Grove, Query, block_size, router, stand_capacity
-from structural.forests.ranks import Rows, padded
+from structural.forests.ranks import CACHE_LINE, Rows, aligned, padded
 from structural.forests.regression import LocalRegression
 from structural.forests.settings import SMALLER_FOREST, Forest
 from structural.numerics.compilation import Compiled, compiled
@@ -24,6 +26,14 @@ class Prediction(NamedTuple):
     estimate: np.ndarray
     std_error: np.ndarray
     tree_noise: np.ndarray
+
+
+class _Routed(NamedTuple):
+    """A block in one stand: each row's sums, how many trees it met, and what the pass for intervals will read."""
+
+    sums: np.ndarray
+    reached: Any
+    arguments: tuple[Any, ...]
 
 
 def _leaf_capacity(rows: Rows) -> int:
@@ -73,59 +83,58 @@ class Averager:
 
     @cached_property
     def _means(self) -> list[np.ndarray]:
-        """For each stand, leaves by statistics."""
-        grove, width = self.grove, self.regression.width
-        floats = width * (len(grove.trees.nodes) / 4 + 2 * len(grove.rows) + cores() * _leaf_capacity(grove.rows))
+        """For each stand, leaves by statistics. Each runs on into the next stand's, which pads it at no cost."""
+        grove, width, capacity = self.grove, self.regression.width, _leaf_capacity(self.grove.rows)
+        starts = np.cumsum([0, *(-(-grove.leaf_count(trees) // CACHE_LINE) * CACHE_LINE for trees in grove.stands)])
+        routed = len(grove.stands) * block_size(grove.rows) * (routing.TREES_PER_STAND + width) / 2
+        floats = width * (starts[-1] / 2 + 2 * len(grove.rows) + cores() * capacity) + routed
         require_memory(floats, "Filling this forest's leaves", SMALLER_FOREST)
         statistics = np.column_stack([self.regression.statistics, np.ones(len(grove.rows))])[grove.rows.order]
+        means = aligned((starts[-2] + capacity, width), np.float32)
 
-        def fill(trees: range) -> np.ndarray:
-            sums = grove.members(trees) @ statistics
-            return (sums[:, :-1] / np.maximum(sums[:, -1:], 1)).astype(np.float32)
+        def fill(stand: int) -> np.ndarray:
+            sums, own = grove.members(grove.stands[stand]) @ statistics, means[starts[stand] :][:capacity]
+            np.divide(sums[:, :-1], np.maximum(sums[:, -1:], 1), out=own[: len(sums)])
+            return own
 
-        return map_threads(fill, grove.stands)
+        return map_threads(fill, range(len(grove.stands)))
 
     @in_float64
     def predict(self, query: Query, *, intervals: bool = True, description: str | None = None) -> Prediction:
         """NaN where the trees leave the estimate undetermined; without `intervals`, the errors are all zero."""
-        programs = [_summer(self.grove.rows, self.regression, squares) for squares in (False, intervals)]
-        means, spans = self._means, self.grove.spans(len(query.ranks))
+        blocks = self.grove.spans(len(query.ranks))
+        with progress_bar(description or "", len(blocks) * len(self.grove.stands), bool(description)) as bar:
+            parts = [self._predict_block(self.grove.block(query, span), intervals, bar) for span in blocks]
+        return Prediction(*map(np.concatenate, zip(*parts, strict=True)))
 
-        def one_block(span: slice) -> Prediction:
-            return self._predict_block(self.grove.block(query, span), means, programs[0], programs[1], intervals)
+    def _predict_block(self, block: routing.Block, intervals: bool, bar: tqdm) -> Prediction:
+        """The cores share the stands, so each tree is read once a block, and only one block's leaves are held."""
+        grove, means, count = self.grove, self._means, int(block.count)
+        sum_leaves = _summer(grove.rows, self.regression, False)
 
-        with progress_bar(description or "", len(spans), bool(description)) as bar:
-            return Prediction(*map(np.concatenate, zip(*map_threads(one_block, spans, bar), strict=True)))
+        def route(stand: int) -> _Routed:
+            trees = grove.stands[stand]
+            leaves = grove.leaves(grove.stand(trees), block)
+            arguments = means[stand], leaves, np.int32(len(trees)), block.count
+            sums = np.asarray(sum_leaves(*arguments))[:count]
+            if not intervals:
+                return _Routed(sums, 0, ())
+            return _Routed(sums, 2 * np.count_nonzero(np.asarray(leaves)[: len(trees) : 2, :count], axis=0), arguments)
 
-    def _predict_block(
-        self,
-        block: routing.Block,
-        means: list[np.ndarray],
-        sum_leaves: Compiled,
-        sum_squares: Compiled,
-        intervals: bool,
-    ) -> Prediction:
-        grove, count, capacity = self.grove, int(block.count), _leaf_capacity(self.grove.rows)
-        totals, reached, kept = np.zeros((count, self.regression.width)), np.zeros(count), []
-        for trees, leaf_means in zip(grove.stands, means, strict=True):
-            leaves: Any = grove.leaves(grove.stand(trees), block)
-            sums = sum_leaves(padded(leaf_means, capacity), leaves, np.int32(len(trees)), block.count)
-            totals += np.asarray(sums)[:count]
-            if intervals:
-                reached += np.count_nonzero(np.asarray(leaves)[: len(trees) : 2, :count], axis=0) * 2
-                kept.append(leaves)
-        estimate, gradient = self.regression.solve(totals / np.maximum(reached, 1)[:, None])
+        sums, reached, arguments = zip(*map_threads(route, range(len(means)), bar), strict=True)
+        estimate, gradient = self.regression.solve(_total(sums) / np.maximum(sum(reached), 1).reshape(-1, 1))
         std_error = tree_noise = np.zeros_like(estimate)
         if intervals:
-            gradient, squares = padded(gradient, len(block.ranks), np.float32), np.zeros((count, 3, estimate.shape[1]))
-            for trees, leaf_means, leaves in zip(grove.stands, means, kept, strict=True):
-                sums = sum_squares(padded(leaf_means, capacity), leaves, np.int32(len(trees)), block.count, gradient)
-                squares += np.asarray(sums)[:count]
-            between, within, bags = squares.transpose(1, 0, 2)
-            std_error, tree_noise = (
-                np.sqrt(little_bags_variance(between, within, bags)),
-                np.sqrt(between) / np.maximum(bags, 1),
-            )
+            sum_squares = _summer(grove.rows, self.regression, True)
+            gradient = padded(gradient, len(block.ranks), np.float32)
+            squares = map_threads(lambda own: np.asarray(sum_squares(*own, gradient))[:count], arguments)
+            between, within, bags = _total(squares).transpose(1, 0, 2)
+            std_error = np.sqrt(little_bags_variance(between, within, bags))
+            tree_noise = np.sqrt(between) / np.maximum(bags, 1)
         return Prediction(
             *self.regression.in_units(estimate, std_error), self.regression.in_units(estimate, tree_noise)[1]
         )
+
+
+def _total(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return sum(parts[1:], parts[0].astype(np.float64))

@@ -17,7 +17,7 @@ from structural.forests.sampling import ANY, FILL, OUT_OF_BAG, Subsampling
 from structural.forests.splitting import Limits, Shape
 from structural.numerics.compilation import Compiled, compiled
 from structural.numerics.precision import in_float64
-from structural.numerics.threads import cores, map_threads, progress_bar
+from structural.numerics.threads import map_threads, progress_bar
 from structural.storable import storable
 
 
@@ -155,9 +155,8 @@ class Grove:
         return 1 + int(self.starts[trees.stop] - self.starts[trees.start] + len(trees)) // 2
 
     def spans(self, count: int) -> list[slice]:
-        """Even blocks of a query's rows, enough of them to keep every core busy."""
+        """Even blocks of a query's rows."""
         blocks = -(-count // block_size(self.rows))
-        blocks = blocks if count < 128 else -(-blocks // cores()) * cores()
         return [slice(*pair) for pair in itertools.pairwise(np.arange(blocks + 1) * count // blocks)]
 
     def block(self, query: Query, span: slice) -> Block:

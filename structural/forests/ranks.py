@@ -1,5 +1,6 @@
 """Training rows as the trees see them: 16-bit ranks, in an order that does not depend on the table's."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from structural.numerics.threads import map_threads
 from structural.tables.sample import Sample
 
 MISSING, LAST = 0, 2**16 - 1
+CACHE_LINE = 64
 _MOST_RANKS = LAST - 2
 _MOST_FEATURES = 2**15
 
@@ -91,9 +93,16 @@ def to_ranks(edges: list[np.ndarray], features: np.ndarray) -> np.ndarray:
 
 
 def padded(values: np.ndarray, length: int, dtype: Any = None) -> np.ndarray:
-    longer = np.zeros((length, *values.shape[1:]), dtype or values.dtype)
-    longer[: len(values)] = values
+    longer = aligned((length, *values.shape[1:]), dtype or values.dtype)
+    longer[: len(values)], longer[len(values) :] = values, 0
     return longer
+
+
+def aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """An empty array that starts on a cache line. JAX reads such an array where it lies, and copies any other."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.empty(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def _edges(values: np.ndarray) -> np.ndarray:
