@@ -78,7 +78,8 @@ def test_a_weak_instrument_gets_an_unbounded_interval_by_default():
     with pytest.warns(match="are weak.*Anderson-Rubin"):
         fit = causal.iv(simulated(strength=0.0), "y ~ x + [d ~ z1]")
     assert fit.summary().loc["d", ["lower", "upper"]].tolist() == [-np.inf, np.inf]
-    fit.plot().canvas.draw()
+    (panel,) = fit.plot().axes
+    assert tuple(panel.collections[0].get_segments()[0][:, 0]) == panel.get_xlim()
     assert "inf" in fit.headline()[0]
 
 

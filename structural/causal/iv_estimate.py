@@ -1,7 +1,7 @@
 """The result of an instrumental-variables estimator."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -10,10 +10,14 @@ from scipy import special
 from structural.causal.robust_sets import RobustTest, set_words
 from structural.errors import DataError
 from structural.numerics.regression import WEAK_F
+from structural.results import plots
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
 from structural.storable import storable
 from structural.tables.frames import position
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 TOLERATED_BIAS = 0.1
 
@@ -75,6 +79,11 @@ class IVEstimate(Estimate):
             p_values[place] = max(self.tests[place].p_values(np.zeros(1))[0], p_values[place] * self.overidentified)
         return p_values
 
+    def plot(self, level: float = 0.95) -> "Figure":
+        """The instrumented terms with their intervals. The controls, on scales of their own, would dwarf them."""
+        shown = self.summary(level).head(len(self.tests) or None)
+        return plots.interval_figure(shown, f"{self.description}, with {level:.0%} intervals")
+
     def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
         return {"first_stage": self.first_stage} if self.tests else {}
 
@@ -86,7 +95,7 @@ class IVEstimate(Estimate):
                 findings.append(Finding(f"The instruments of {name!r} are strong: {effective}."))
                 continue
             words = (
-                f"The instruments of {name!r} are weak ({effective}), so its standard error can mislead. Its interval "
+                f"The instruments of {name!r} are weak ({effective}), so standard errors can mislead. Its own interval "
                 f"covers the Anderson-Rubin set, which at 95% is {set_words(self.anderson_rubin(0.95, name))}."
             )
             findings.append(Finding(words, problem=bool(row["effective_f"] < WEAK_F)))

@@ -44,13 +44,26 @@ def interval_panel(panel: "Axes", labels: Sequence[Any], middle: Any, lower: Any
     shown = min(len(labels), MAX_ROWS)
     rows = np.arange(shown)
     panel.axvline(0, color=GREY, linewidth=0.8)
-    panel.hlines(rows, np.asarray(lower)[:shown], np.asarray(upper)[:shown], color=INK, linewidth=2)
+    ends = np.array([lower, upper], float)[:, :shown]
     panel.plot(np.asarray(middle)[:shown], rows, "o", color=INK, markersize=5)
+    if np.isinf(ends).any():
+        ends = _run_off_the_edges(panel, ends, rows)
+    panel.hlines(rows, *ends, color=INK, linewidth=2)
     panel.set_yticks(rows, [text(label) for label in labels[:shown]])
     panel.set_ylim(shown - 0.5, -0.5)
     panel.locator_params(axis="x", nbins=5)
     cut = f" (first {shown} of {len(labels):,})" if shown < len(labels) else ""
     panel.set_title(title.replace("$", r"\$") + cut, loc="left", fontsize=10)
+
+
+def _run_off_the_edges(panel: "Axes", ends: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Matplotlib leaves out an unbounded line, which would show the least certain estimate as the most precise."""
+    finite = np.append(ends[np.isfinite(ends)], panel.get_xlim())
+    edges = finite.min() - 0.2 * np.ptp(finite), finite.max() + 0.2 * np.ptp(finite)
+    for end, edge, arrow in zip(ends, edges, "<>", strict=True):
+        panel.plot(np.full(np.isinf(end).sum(), edge), rows[np.isinf(end)], arrow, color=INK, clip_on=False)
+    panel.set_xlim(edges)
+    return np.clip(ends, *edges)
 
 
 def interval_figure(summary: pd.DataFrame, title: str) -> "Figure":
