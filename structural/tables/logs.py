@@ -18,7 +18,7 @@ from structural.tables.values import as_labels, row_locator
 DECISION, ARM, REWARD, PROPENSITY = "decision", "arm", "reward", "propensity"
 _BY_ARM = re.compile(r"propensity\[(.*)\]", re.DOTALL)
 # In a frame's `attrs`, which outlive a selection of its columns. The columns outlive a CSV file.
-_MARK = "structural_bandit_log"
+_FEATURES = "bandit_features"
 
 
 def is_reserved(name: str) -> bool:
@@ -37,13 +37,21 @@ def bandit_log(
     own = {ARM: pd.Index(labels)[arms], REWARD: rewards, PROPENSITY: chances[np.arange(len(arms)), arms]}
     by_arm = pd.DataFrame(chances, columns=[f"{PROPENSITY}[{label}]" for label in labels])
     log = pd.concat([pd.DataFrame({DECISION: numbers}), contexts, pd.DataFrame(own), by_arm], axis=1)
-    log.attrs[_MARK] = True
+    log.attrs[_FEATURES] = list(contexts.columns)
     return log
 
 
 def is_bandit_log(frame: pd.DataFrame) -> bool:
     """Whether an agent wrote these rows, so that each one's arm depended on the rewards before it."""
-    return bool(frame.attrs.get(_MARK)) or (DECISION in frame.columns and any(map(_BY_ARM.fullmatch, frame.columns)))
+    return _FEATURES in frame.attrs or (DECISION in frame.columns and any(map(_BY_ARM.fullmatch, frame.columns)))
+
+
+def feature_names(frame: pd.DataFrame) -> list[str]:
+    """The context of a bandit's log. A column that was added later may have been measured after the decision."""
+    names = list(frame.columns)
+    between = names[names.index(DECISION) + 1 : names.index(ARM)]
+    known = frame.attrs.get(_FEATURES, between)
+    return [name for name in known if name in names and not is_reserved(name)]
 
 
 def read_propensity(frame: pd.DataFrame, given: Any) -> np.ndarray:

@@ -1,0 +1,304 @@
+"""What every live agent does: check the input, call its core, and keep the log."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from numbers import Real
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from structural.bandits.arrays import State
+from structural.bandits.core import Core, Observations
+from structural.bandits.memory import ARM, CONTEXT, DISCARDED, REWARD, Decision, Memory, log_frame, uniforms
+from structural.bandits.reading import Layout, read_reward, read_rewards, require_flag, require_number
+from structural.errors import DataError, listing, require_count
+from structural.numerics.memory import require_memory
+from structural.results import plots
+from structural.results.inference_data import to_arviz
+from structural.results.intervals import COLUMNS
+from structural.results.result import Finding, Result
+from structural.tables import logs
+from structural.tables.frames import as_frame, column_name
+from structural.tables.sample import read_numbers
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FLOATS_AT_ONCE = 2**19
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Agent(Result):
+    """A bandit that chooses, and learns from rewards whenever they arrive. A refused call leaves it as it was.
+
+    Attributes:
+        arms: How many, or their labels.
+        features: How many numbers a context has, or their names.
+        floor: The least propensity of an available arm. Left out, Thompson sampling keeps every arm above
+            `(1 + rewards) ** -0.7 / arms`, and `LinUCB` has no floor.
+        keep_log: If false, only pending decisions are kept, so memory does not grow.
+        seed: The same seed and the same calls give the same decisions.
+        memory: What `structural.load` restores. Leave it out.
+    """
+
+    arms: Any
+    features: Any = 0
+    _: KW_ONLY
+    floor: float | None = None
+    keep_log: bool = True
+    seed: int = 0
+    memory: Memory = None  # type: ignore[assignment]
+    binary: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        layout = self.layout
+        if not np.isscalar(self.arms):
+            vars(self)["arms"] = layout.labels
+        if layout.named:
+            vars(self)["features"] = layout.names
+        require_count("seed", self.seed, 0)
+        require_flag("keep_log", self.keep_log)
+        if self.floor is not None:
+            require_number("floor", self.floor, 0, 1 / len(layout.labels))
+        if self.memory is None:
+            rows = np.empty((0, CONTEXT + len(layout.names) + len(layout.labels)))
+            vars(self)["memory"] = Memory(self.core.init(self.seed), rows)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The arms' `labels` and the features' `names`."""
+        return Layout.of(self.arms, self.features)
+
+    @cached_property
+    def core(self) -> Core:
+        """The pure `init`, `choose` and `update` behind this agent, for NumPy or JAX arrays."""
+        return self._core(arms=len(self.labels), features=len(self.layout.names))
+
+    @property
+    def labels(self) -> tuple[Any, ...]:
+        return self.layout.labels
+
+    @property
+    def state(self) -> State:
+        return self.memory.state
+
+    def choose(self, context: Any = None, *, available: Any = None) -> Decision:
+        """Pick an arm.
+
+        Args:
+            context: The features in order, or a mapping or Series that holds them by name.
+            available: The labels of the arms on offer, or True or False for each arm.
+        """
+        layout, memory = self.layout, self.memory
+        context = layout.context(context)
+        mask = None if available is None else layout.available(available)
+        with memory.lock:
+            number = memory.decisions
+            arm, chances = self.core.choose(memory.state, context, mask, number, memory.next_uniform(self.seed))
+            memory.record(context, arm, chances, self.keep_log)
+        return Decision(number, layout.labels[arm], chances.item(arm), chances)
+
+    def update(self, decision: Decision | int, reward: float) -> None:
+        """Learn from the reward of a pending decision, or of the one with that `id`, in any order."""
+        memory, reward = self.memory, read_reward(reward, self.binary)
+        with memory.lock:
+            number, row = self._pending(decision)
+            arm, end = int(row[ARM]), CONTEXT + len(self.layout.names)
+            memory.state = self.core.update(memory.state, row[CONTEXT:end], arm, reward, row[end + arm])
+            memory.close(number, reward)
+
+    def choose_batch(self, contexts: Any, *, available: Any = None) -> list[Decision]:
+        """`choose` for each row of a table or matrix; without features, for that many decisions.
+
+        `available` is as for `choose`, or a table of True and False with a row for each context.
+        """
+        memory, (matrix, mask) = self.memory, self._read(contexts, available)
+        with memory.lock:
+            first = memory.decisions
+            numbers, randoms = first + np.arange(len(matrix)), uniforms(self.seed, first, len(matrix))
+            arms, chances = np.empty(len(matrix), int), np.empty((len(matrix), len(self.labels)))
+            for part in self._parts(len(matrix)):
+                offered = None if mask is None else mask[part]
+                chosen = self.core.choose(memory.state, matrix[part], offered, numbers[part], randoms[part])
+                arms[part], chances[part] = chosen
+            memory.record(matrix, arms, chances, self.keep_log)
+        return self._decisions(numbers.tolist(), arms, chances)
+
+    def update_batch(self, decisions: Iterable[Decision | int], rewards: Any) -> None:
+        """`update` for each decision in turn. If one is refused, none is used."""
+        if not isinstance(decisions, Iterable):
+            raise DataError("update_batch takes a list of decisions. For one, use update.")
+        memory, decisions, rewards = self.memory, list(decisions), read_rewards(rewards, self.binary)
+        if len(decisions) != len(rewards):
+            raise DataError(f"There are {len(decisions):,} decisions and {len(rewards):,} rewards. Give one for each.")
+        with memory.lock:
+            numbers = pd.Index([self._pending(decision)[0] for decision in decisions])
+            if numbers.has_duplicates:
+                raise DataError(f"The decisions {listing(numbers[numbers.duplicated()])} are in the batch twice.")
+            rows, end = memory.rows[[memory.pending[number] for number in numbers]], CONTEXT + len(self.layout.names)
+            arms = rows[:, ARM].astype(int)
+            seen = Observations(rows[:, CONTEXT:end], arms, rewards, rows[np.arange(len(rows)), end + arms])
+            memory.state = self.core.update_many(memory.state, seen, True)
+            for number, reward in zip(numbers, rewards, strict=True):
+                memory.close(number, reward)
+
+    def discard(self, decision: Decision | int) -> None:
+        """Give up on a pending decision's reward. If silence means no sale, update with a reward of zero instead."""
+        with self.memory.lock:
+            self.memory.close(self._pending(decision)[0], DISCARDED)
+
+    def warm_start(
+        self, log: Any, *, arm: str = "arm", reward: str = "reward", propensity: Any = None, progress: bool = True
+    ) -> Self:
+        """Learn from past rows, which do not enter this agent's own log, and return the agent.
+
+        Args:
+            log: A table with the features by name (`x0`, `x1`, ... if they have none), the arm and the reward.
+            arm: The column of arms.
+            reward: The column of rewards.
+            propensity: A column or a number: the chance of the arm that was played. By default, the column
+                `propensity` if there is one. Only balanced Thompson sampling needs it.
+            progress: Whether long work shows a progress bar.
+        """
+        frame = as_frame(log)
+        columns = [column_name(frame, name, "features=") for name in self.layout.names]
+        contexts, arms = self.layout.contexts(frame[columns]), self.layout.arms(frame[column_name(frame, arm, "arm=")])
+        rewards = read_rewards(read_numbers(frame, column_name(frame, reward, "reward=")), self.binary)
+        if propensity is None and logs.PROPENSITY not in frame.columns:
+            if self._needs_propensities:
+                raise DataError(
+                    "A balanced agent weights rewards by their propensity. Give propensity= a column or number."
+                )
+            propensity = 1.0
+        chances = logs.read_propensity(frame, logs.PROPENSITY if propensity is None else propensity)
+        with self.memory.lock:
+            seen = Observations(contexts, arms, rewards, chances)
+            self.memory.state = self.core.update_many(self.state, seen, progress)
+        return self
+
+    def probabilities(self, contexts: Any = 1, *, available: Any = None) -> pd.DataFrame:
+        """A row per context and a column per arm: the probabilities of the next decision. Nothing is recorded."""
+        matrix, mask = self._read(contexts, available)
+        chances, state, number = np.empty((len(matrix), len(self.labels))), self.state, self.memory.decisions
+        for part in self._parts(len(matrix)):
+            chances[part] = self.core.probabilities(state, matrix[part], None if mask is None else mask[part], number)
+        return self._by_arm(chances, contexts)
+
+    @property
+    def pending(self) -> list[Decision]:
+        """The decisions that await a reward, oldest first."""
+        with self.memory.lock:
+            rows = self.memory.rows[list(self.memory.pending.values())]
+            return self._decisions(list(self.memory.pending), rows[:, ARM].astype(int), rows[:, -len(self.labels) :])
+
+    @property
+    def log(self) -> pd.DataFrame:
+        """Rewarded decisions: `decision`, the features, `arm`, `reward`, `propensity`, `propensity[arm]`."""
+        if not self.keep_log:
+            raise DataError("This agent keeps no log. Make it with keep_log=True.")
+        with self.memory.lock:
+            return log_frame(self.memory.rows, self.layout)
+
+    def wrote(self, log: pd.DataFrame) -> bool:
+        """Whether most of the table's rows are this agent's own decisions, which it has learned from."""
+        if not self.keep_log or logs.DECISION not in log.columns:
+            return False
+        keys = [name for name in (logs.DECISION, *self.layout.names, logs.REWARD, logs.PROPENSITY) if name in log]
+        own, given = (table[keys].astype(float).round(9) for table in (self.log, log))
+        return len(keys) > 1 and len(given.merge(own)) > len(log) / 2
+
+    @property
+    def title(self) -> str:
+        rewards, features = self.state["counts"].sum(), len(self.layout.names)
+        name = "Balanced " * getattr(self, "balanced", False) + type(self).__name__
+        return (
+            f"{name} with {len(self.labels):,} arms and {features:,} features: posterior after {rewards:,.0f} rewards"
+        )
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:  # type: ignore[override]
+        findings = [
+            Finding(f"{self.memory.decisions:,} decisions were made; {len(self.memory.pending):,} are pending.")
+        ]
+        if unplayed := [label for label, count in zip(self.labels, self.state["counts"], strict=True) if not count]:
+            findings.append(Finding(f"The arms {listing(unplayed)} have had no reward yet."))
+        if discarded := self.keep_log * np.count_nonzero(self.memory.rows[:, REWARD] == DISCARDED):
+            findings.append(Finding(f"{discarded:,} decisions were discarded, and are not in the log."))
+        beliefs = "The summary is the agent's belief, given its model. For intervals that hold without that model, "
+        return (
+            *findings,
+            *self._findings(),
+            Finding(beliefs + "pass the log to policy.arm_values or policy.evaluate."),
+        )
+
+    def plot(self, level: float = 0.95) -> "Figure":
+        """The posterior of each parameter."""
+        return plots.interval_figure(self.summary(level), f"Posterior, with {level:.0%} intervals")
+
+    @property
+    def idata(self) -> Any:
+        """Draws from the posterior as it stands, labelled for ArviZ."""
+        return to_arviz(self._groups())
+
+    @abstractmethod
+    def _core(self, **sizes: Any) -> Core: ...
+
+    @abstractmethod
+    def _groups(self) -> dict[str, xr.Dataset]: ...
+
+    def _findings(self) -> list[Finding]:
+        return []
+
+    @property
+    def _needs_propensities(self) -> bool:
+        return False
+
+    @property
+    def _floats_per_context(self) -> int:
+        return len(self.labels) * (len(self.layout.names) + 100)
+
+    def _read(self, contexts: Any, available: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        matrix = self.layout.contexts(contexts)
+        floats = 4 * len(matrix) * (self.memory.rows.shape[1] + 10)
+        require_memory(floats, f"A batch of {len(matrix):,} contexts", "Pass fewer at a time.")
+        return matrix, None if available is None else self.layout.available(available, len(matrix))
+
+    def _parts(self, rows: int) -> list[slice]:
+        size = max(16, _FLOATS_AT_ONCE // self._floats_per_context // 16 * 16)
+        return [slice(start, start + size) for start in range(0, rows, size)]
+
+    def _by_arm(self, values: np.ndarray, contexts: Any) -> pd.DataFrame:
+        index = contexts.index if isinstance(contexts, pd.DataFrame) else None
+        return pd.DataFrame(values, index, pd.Index(self.labels, name="arm"))
+
+    def _by_context_and_arm(self, columns: Iterable[np.ndarray], contexts: Any) -> pd.DataFrame:
+        tables = [self._by_arm(values, contexts).stack() for values in columns]
+        return pd.concat(tables, axis=1, keys=COLUMNS)
+
+    def _decisions(self, numbers: list[int], arms: np.ndarray, chances: np.ndarray) -> list[Decision]:
+        labels, parts = self.labels, zip(numbers, arms.tolist(), chances, strict=True)
+        return [Decision(number, labels[arm], row.item(arm), row) for number, arm, row in parts]
+
+    def _pending(self, decision: Any) -> tuple[int, np.ndarray]:
+        """The decision's number and its row of the memory."""
+        whole = isinstance(decision, Decision)
+        number = decision.id if whole else decision
+        if not whole and (isinstance(number, bool) or not isinstance(number, Real)):
+            raise DataError(f"Expected a Decision that choose returned, or its id, not {type(decision).__name__}.")
+        if (place := self.memory.pending.get(number)) is None:
+            if 0 <= number < self.memory.decisions:
+                raise DataError(f"Decision {number} has already had its reward, or was discarded. Use each one once.")
+            raise DataError(f"This agent has not made a decision {number}. Update the agent that made it.")
+        row = self.memory.rows[place]
+        if whole:
+            arm, labels = int(row[ARM]), self.layout.labels
+            if decision.arm != labels[arm] or decision.propensity != row[arm - len(labels)]:
+                raise DataError(
+                    f"{decision!r} is not this agent's decision {number}, which played {labels[arm]!r} with propensity "
+                    f"{row[arm - len(labels)]:.4g}. To learn from choices that were made otherwise, use warm_start."
+                )
+        return int(number), row

@@ -1,0 +1,96 @@
+"""An agent as pure functions of a state, on NumPy or JAX arrays alike."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from structural.bandits import chances
+from structural.bandits.arrays import Array, State
+from structural.numerics.compilation import compiled
+from structural.numerics.precision import in_float64, to_device, to_numpy
+from structural.numerics.threads import progress_bar
+
+# Hadad and others (2021) need the floor to fall more slowly than 1 / rewards, and use this power.
+FLOOR_DECAY = 0.7
+_WORTH_COMPILING, _CHUNK = 10_000, 4096
+
+
+class Observations(NamedTuple):
+    """Rows to learn from. An arm is its position."""
+
+    context: Array
+    arm: Array
+    reward: Array
+    propensity: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Core(ABC):
+    """`init`, `choose` and `update`. A state is a dictionary of arrays, whose `counts` are each arm's rewards.
+
+    Attributes:
+        arms: How many.
+        features: The length of a context.
+        floor: The least propensity of an available arm, or None for one that falls as rewards arrive.
+    """
+
+    arms: int
+    features: int
+    floor: float | None
+
+    @abstractmethod
+    def init(self, seed: int) -> State:
+        """The state before any reward."""
+
+    @abstractmethod
+    def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
+        """Each arm's probability before the floor, for one context or a row of them each. `number` counts decisions."""
+
+    @abstractmethod
+    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        """The state after one reward."""
+
+    def probabilities(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
+        preferred = self.preferences(state, context, available, number)
+        if self.floor is not None:
+            return chances.floored(preferred, self.floor, available) if self.floor else preferred
+        offered = self.arms if available is None else available.sum(-1, keepdims=True)
+        return chances.floored(preferred, (1 + state["counts"].sum()) ** -FLOOR_DECAY / offered, available)
+
+    def choose(
+        self, state: State, context: Array, available: Array | None, number: Array, uniform: Array
+    ) -> tuple[Array, Array]:
+        """The arm that a uniform random number picks, and every arm's probability."""
+        probabilities = self.probabilities(state, context, available, number)
+        return chances.drawn(probabilities, uniform), probabilities
+
+    def with_room(self, state: State, rewards: int) -> State:
+        """A state whose shapes need not change in that many more updates."""
+        return state
+
+    def update_many(self, state: State, rows: Observations, progress: bool = False) -> State:
+        """`update` for each row of NumPy arrays in turn, compiled if there are enough to repay it."""
+        if len(rows.arm) >= _WORTH_COMPILING:
+            return _compiled_updates(self, state, rows, progress)
+        for row in zip(*rows, strict=True):
+            state = self.update(state, *row)
+        return state
+
+    def update_first(self, state: State, rows: Observations, count: Any) -> State:
+        """`update` for the first `count` rows, inside a compiled program."""
+        return jax.lax.fori_loop(0, count, lambda row, now: self.update(now, *(part[row] for part in rows)), state)
+
+
+@in_float64
+def _compiled_updates(core: Core, state: State, rows: Observations, progress: bool) -> State:
+    state, total = to_device(state), len(rows.arm)
+    with progress_bar("Learning", total, progress) as bar:
+        for start in range(0, total, _CHUNK):
+            places, count = np.arange(start, start + _CHUNK), min(_CHUNK, total - start)
+            chunk = Observations(*(part.take(places, axis=0, mode="clip") for part in rows))
+            state = jax.block_until_ready(compiled(Core.update_first, core, state, chunk, count)(state, chunk, count))
+            bar.update(count)
+    return to_numpy(state)

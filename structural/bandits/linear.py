@@ -1,0 +1,148 @@
+"""The cores that keep a normal posterior of each arm's coefficients."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from structural.bandits import chances, regression
+from structural.bandits.arrays import Array, State, namespace, project, replaced, special, vector
+from structural.bandits.core import Core
+
+_NEWTON_STEPS = 8
+_DEFAULT_BONUS = 1.5
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexCore(Core):
+    """Thompson sampling on an index that is linear in the context. `blocks` has a regression for each arm."""
+
+    alpha: float
+    ridge: float
+    intercept: bool
+    intercept_precision: ClassVar[float]
+
+    @abstractmethod
+    def scale(self, state: State) -> Array:
+        """What each arm's `R'R` is multiplied by, as a standard deviation, to give its posterior covariance."""
+
+    def init(self, seed: int) -> State:
+        precisions = np.array([self.intercept_precision] * self.intercept + [self.ridge] * self.features, float)
+        return {"counts": np.zeros(self.arms), "blocks": np.tile(regression.prior_block(precisions), (self.arms, 1, 1))}
+
+    def design(self, context: Array) -> Array:
+        return regression.with_constant(context) if self.intercept else context
+
+    def index(self, state: State, context: Array) -> tuple[Array, Array]:
+        """Each arm's mean index, and its standard deviation before `scale`."""
+        xp, projected = namespace(context), project(state["blocks"], self.design(context))
+        whitened = projected[..., :-1]
+        return projected[..., -1], xp.sqrt(xp.vecdot(whitened, whitened))
+
+    def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
+        mean, spread = self.index(state, context)
+        if not self.alpha:
+            return chances.greedy(mean, available)
+        return chances.best_of_normals(mean, spread * (self.alpha * self.scale(state)), available)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinearCore(IndexCore):
+    """Weighted ridge regression. A reward's weight is `1 / max(clip, propensity)`, so a `clip` of one is no balancing.
+
+    `sums` holds each arm's weights, squared weights and penalised residual sum of squares, and `rewards` the count,
+    mean and centred sum of squares of all rewards.
+    """
+
+    clip: float
+    noise: float | None
+    intercept_precision: ClassVar[float] = 1e-8
+
+    def init(self, seed: int) -> State:
+        return super().init(seed) | {"sums": np.zeros((self.arms, 3)), "rewards": np.zeros(3)}
+
+    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        xp, block = namespace(state["blocks"]), state["blocks"][arm]
+        weight = 1 / xp.maximum(propensity, self.clip) if self.clip < 1 else 1.0
+        whitened, variance, predicted = regression.read(block, self.design(context))
+        gain, error = weight / (1 + weight * variance), reward - predicted[0]
+        block = regression.absorbed(block, whitened, variance, weight, vector(xp, gain * error))
+        count, mean, squares = state["rewards"][0] + 1, state["rewards"][1], state["rewards"][2]
+        gap = reward - mean
+        return state | {
+            "counts": replaced(state["counts"], arm, state["counts"][arm] + 1),
+            "blocks": replaced(state["blocks"], arm, block),
+            "sums": replaced(state["sums"], arm, state["sums"][arm] + vector(xp, weight, weight**2, gain * error**2)),
+            "rewards": vector(xp, count, mean + gap / count, squares + gap * gap * (1 - 1 / count)),
+        }
+
+    def scale(self, state: State) -> Array:
+        variance = self._noise_variance(state) if self.noise is None else np.full(self.arms, self.noise**2)
+        if self.clip < 1:
+            # Weights add no information: this is the sandwich covariance if they are unrelated to the context.
+            variance = variance * (state["sums"][:, 1] + 1e-300) / (state["sums"][:, 0] + 1e-300)
+        return variance**0.5
+
+    def _noise_variance(self, state: State) -> Array:
+        """Each arm's mean squared residual, with the spread of all rewards as one more residual.
+
+        It is kept above the pooled figure. Else an arm whose first rewards were all zero would look certain.
+        """
+        xp, counts, sums = namespace(state["counts"]), state["counts"], state["sums"]
+        count, mean, squares = state["rewards"][0], state["rewards"][1], state["rewards"][2]
+        prior = squares / (count + (count == 0)) + mean * mean * ((squares == 0) if self.intercept else 1.0)
+        prior = prior + (prior == 0)
+        residuals = sums[:, 2] * counts / (sums[:, 0] + 1e-300) if self.clip < 1 else sums[:, 2]
+        degrees = xp.maximum(counts - 1, 0.0) if self.intercept else counts
+        return xp.maximum((prior + residuals) / (1 + degrees), (prior + residuals.sum()) / (1 + degrees.sum()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class UpperBoundCore(LinearCore):
+    """The arm with the highest bound. If balanced, `assignment` is a multinomial logit of the arms played."""
+
+    follows_noise: bool
+
+    def init(self, seed: int) -> State:
+        assignment = {"assignment": regression.prior_block(np.ones(self.features + 1), self.arms)}
+        return super().init(seed) | (assignment if self.clip < 1 else {})
+
+    def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
+        xp, (mean, spread) = namespace(context), self.index(state, context)
+        bound = mean + spread * (_DEFAULT_BONUS * self.scale(state) if self.follows_noise else self.alpha)
+        if not isinstance(number, int) or number < self.arms:
+            opening = (xp.asarray(number)[..., None] == xp.arange(self.arms)) & (state["counts"] == 0)
+            bound = xp.where(opening, np.inf, bound)
+        return chances.greedy(bound, available)
+
+    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        if self.clip < 1:
+            assignment, propensity = regression.learn_assignment(state["assignment"], context, arm)
+            state = state | {"assignment": assignment}
+        return super().update(state, context, arm, reward, propensity)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogisticCore(IndexCore):
+    """A logit for each arm. After each reward the posterior is replaced by the normal at its mode."""
+
+    intercept_precision: ClassVar[float] = 0.1
+
+    def scale(self, state: State) -> Array:
+        return np.ones(self.arms)
+
+    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        block = state["blocks"][arm]
+        xp, expit = namespace(block), special(block).expit
+        whitened, variance, predicted = regression.read(block, self.design(context))
+        before, variance = predicted[0], variance + 1e-300
+        # From the likelihood's point of inflection, or the nearest possible value, Newton's method cannot overshoot.
+        move = xp.minimum(xp.maximum(-before, variance * (reward - 1)), variance * reward)
+        for _ in range(_NEWTON_STEPS):
+            chance = expit(before + move)
+            curvature = chance * (1 - chance)
+            move = move + (variance * (reward - chance) - move) / (1 + variance * curvature)
+        block = regression.absorbed(block, whitened, variance, curvature, vector(xp, move / variance))
+        counts = replaced(state["counts"], arm, state["counts"][arm] + 1)
+        return {"counts": counts, "blocks": replaced(state["blocks"], arm, block)}

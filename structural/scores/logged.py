@@ -1,0 +1,169 @@
+"""The value of a policy from logged decisions, also when each decision depended on the rewards before it.
+
+A policy is a matrix of rows by actions whose rows sum to one, or the difference of two such. For an adaptive log, rows
+are in order of time.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from structural.errors import DataError, listing, show
+from structural.results.result import Finding
+from structural.scores.averages import average
+from structural.scores.formulas import ByArm, Rows, Score, debiased
+from structural.tables.logs import Assignments
+
+ADAPTIVE_ASSUMPTION = (
+    "Contexts and rewards do not drift over time, and whether a row is in the log does not depend on its reward."
+)
+_REFUSED_SHARE = 0.10
+_FEW_EFFECTIVE, _FEW_EVENTS = 10, 3
+_REFIT_GROWTH = 1.05
+_WINDOW, _LEAST_CHANCE, _LEAST_VARIANCE = 0.05, 1e-9, 0.85
+
+
+class Value(NamedTuple):
+    """An estimate, each row's influence on it, how much each row's reward counts in it, and that reward's residual."""
+
+    estimate: float
+    influence: Rows
+    weights: Rows
+    residual: Rows
+
+    @property
+    def effective_rows(self) -> float:
+        """Kish's effective sample size."""
+        scaled = np.abs(self.weights) / (np.abs(self.weights).max() or 1.0)
+        return float(scaled.sum() ** 2 / (scaled @ scaled or 1.0))
+
+    @property
+    def lean(self) -> float:
+        """How fast the estimate's variance rises with its true value, which the skew of the rewards implies."""
+        if not (counted := self.weights != 0).any():
+            return 0.0
+        centred, weights = self.residual[counted] - self.residual[counted].mean(), self.weights[counted]
+        return float(np.sum(centred**3) / (centred @ centred or 1.0) * np.sum(weights**3) / (weights @ weights))
+
+
+def importance_weights(log: Assignments, policy: ByArm) -> Rows:
+    return policy[np.arange(len(policy)), log.taken] / log.propensity
+
+
+def expected_square_weights(log: Assignments, policy: ByArm) -> Rows:
+    """The mean square of each row's importance weight over the actions that it could have taken, if that is known."""
+    if log.chances is None:
+        return importance_weights(log, policy) ** 2
+    return np.sum(policy**2 * (log.chances > 0) / np.maximum(log.chances, _LEAST_CHANCE), axis=1)
+
+
+def doubly_robust(log: Assignments, reward: Rows, predicted: ByArm, policy: ByArm, share: Rows | None = None) -> Value:
+    """The mean of the rows' scores, or their sum with each row's `share`. Predictions of zero give plain IPW."""
+    weights, residual = importance_weights(log, policy), reward - predicted[np.arange(len(reward)), log.taken]
+    scores = debiased(np.vecdot(policy, predicted), weights, residual)
+    share = np.full(len(reward), 1 / len(reward)) if share is None else share
+    estimate = float(share @ scores)
+    influence = share * (scores - estimate) * np.sqrt(len(reward) / (len(reward) - 1))
+    return Value(estimate, influence, share * weights, residual)
+
+
+def self_normalised(log: Assignments, reward: Rows, policy: ByArm) -> Value:
+    """The weighted mean reward. Its influence treats the sum of the weights as random."""
+    weights = importance_weights(log, policy)
+    mean = average(Score(reward), weights)
+    return Value(float(mean.values[0]), mean.influence[:, 0], weights / weights.sum(), reward)
+
+
+def adaptive_value(log: Assignments, reward: Rows, predicted: ByArm, policy: ByArm) -> Value:
+    """Doubly robust scores, weighted so that each adds about the same variance (Hadad and others, 2021).
+
+    A row's share is one over the root of the expected square weight in the rows just before it. The row's own figure
+    would tilt the average towards some contexts. `predicted` must come from earlier rows alone.
+    """
+    squares, rows = expected_square_weights(log, policy), np.arange(1, len(reward))
+    # Without every action's chance, only rows that took the action show it, so the window must reach back to some.
+    since = rows // 2 if log.chances is None else (rows * (1 - _WINDOW)).astype(int)
+    running = np.append(0, np.cumsum(squares))
+    share = np.append(0, np.maximum((running[rows] - running[since]) / (rows - since), 1) ** -0.5)
+    value = doubly_robust(log, reward, predicted, policy, share := share / share.sum())
+    if not (variance := value.influence @ value.influence) or not value.weights.any():
+        return value
+    # An action that was rare in some contexts may never have been taken there, and then the scores look too steady.
+    unseen = (share**2 @ squares - value.weights @ value.weights) * np.mean(value.residual[value.weights != 0] ** 2)
+    return value._replace(influence=value.influence * np.sqrt(max(1 + unseen / variance, _LEAST_VARIANCE)))
+
+
+def running_predictions(log: Assignments, reward: Rows, features: np.ndarray) -> ByArm:
+    """Each action's reward in each row, by a ridge regression on earlier rows, shrunk to their mean reward."""
+    count, actions = len(reward), len(log.actions)
+    features = features[:, np.ptp(features, axis=0) > 0]
+    design = np.column_stack([np.ones(count), (features - features.mean(axis=0)) / features.std(axis=0)])
+    size, reward, origin = design.shape[1], reward - reward[0], reward[0]
+    gram = np.tile(np.diag([1.0] + [2.0 * size] * (size - 1)), (actions, 1, 1))
+    moments, predicted, start, end = np.zeros((actions, size)), np.zeros((count, actions)), 0, 1
+    while end < count:
+        for action in np.unique(taken := log.taken[start:end]):
+            rows = start + np.flatnonzero(taken == action)
+            gram[action] += design[rows].T @ design[rows]
+            moments[action] += reward[rows] @ design[rows]
+        prior = np.eye(size)[0] * moments[:, 0].sum() / end
+        start, end = end, min(count, int(end * _REFIT_GROWTH) + 1)
+        predicted[start:end] = design[start:end] @ np.linalg.solve(gram, (moments + prior)[..., None])[..., 0].T
+    return predicted + origin
+
+
+def check_support(log: Assignments, policy: ByArm, subject: str) -> list[Finding]:
+    """Whether the policy takes actions that the log never could. Over 10% of its decisions is refused."""
+    if log.chances is None:
+        impossible, words = np.bincount(log.taken, minlength=len(log.actions)) == 0, "that the log never took"
+    else:
+        impossible, words = log.chances == 0, "that the log never could: their propensity in that row is zero"
+    stranded = (policy * impossible).mean(axis=0)
+    if not stranded.any():
+        return []
+    actions = [log.actions[action] for action in np.flatnonzero(stranded)]
+    words = f"In {100 * stranded.sum():.3g}% of its decisions, {subject} takes actions ({listing(actions)}) {words}."
+    remedy = "Keep the policy to actions that the log could take, or collect a log with a floor on the propensities."
+    if stranded.sum() > _REFUSED_SHARE:
+        raise DataError(f"{words} So the log cannot tell its value. {remedy}")
+    return [Finding(f"{words} Their rewards are guessed, and the interval does not allow for that. {remedy}", True)]
+
+
+def check_evidence(value: Value, reward: Rows, subject: str) -> Finding:
+    """Whether enough rows agree with the policy."""
+    effective, rewards = value.effective_rows, reward[value.weights != 0]
+    if not rewards.size:
+        raise DataError(f"No usable row of the log bears on {subject}, so the log cannot tell it. Collect more rows.")
+    words = f"For {subject}, the effective sample size is {effective:,.0f} of {len(reward):,} rows"
+    if effective < _FEW_EFFECTIVE:
+        return Finding(f"{words}: too few to trust the interval. Collect more, with a higher floor.", True)
+    if rewards.size - np.unique(rewards, return_counts=True)[1].max() < _FEW_EVENTS:
+        return Finding(f"{words}, but their rewards hardly vary: too few events to trust the interval.", True)
+    return Finding(f"{words}.")
+
+
+def check_frequencies(log: Assignments) -> list[Finding]:
+    """Whether each action was taken about as often as its propensities say. Dropping rows by action breaks that."""
+    if log.chances is None:
+        return []
+    counts, expected = np.bincount(log.taken, minlength=len(log.actions)), log.chances.sum(axis=0)
+    excess = np.abs(counts - expected) / np.sqrt(np.sum(log.chances * (1 - log.chances), axis=0) + 2)
+    if excess[worst := int(excess.argmax())] > 5:
+        raise DataError(
+            f"The log contradicts its propensities: {listing([log.actions[worst]])} was taken {counts[worst]:,} times, "
+            f"where they imply about {expected[worst]:,.0f}. Keep every row, whatever its action or its reward."
+        )
+    return [Finding("Each action was taken about as often as its propensities say.")]
+
+
+def values_of_actions(
+    log: Assignments, reward: Rows, predicted: ByArm, adaptive: bool
+) -> tuple[list[Value], list[Finding]]:
+    """The value of always taking each action, and what was checked."""
+    values, findings = [], check_frequencies(log)
+    for action, always in zip(log.actions, np.eye(len(log.actions)), strict=True):
+        policy, subject = np.broadcast_to(always, predicted.shape), f"always playing {show(action)}"
+        findings += check_support(log, policy, subject)
+        values.append((adaptive_value if adaptive else doubly_robust)(log, reward, predicted, policy))
+        findings.append(check_evidence(values[-1], reward, f"the value of {subject}"))
+    return values, findings
