@@ -51,12 +51,17 @@ def _summer(rows: Rows, regression: LocalRegression, squares: bool) -> Compiled:
     return compiled(routing.sum_squares, None, *arguments, gradient)
 
 
-def prepare(forest: Forest, rows: Rows, regression: LocalRegression, intervals: bool) -> None:
-    """Start to compile all that this forest will need. Only the shapes of `regression` are read."""
-    forest.prepare(rows, regression.rule, regression.columns.shape[1])
-    router(rows)
-    for squares in {False, intervals}:
-        _summer(rows, regression, squares)
+def prepare(rows: Rows, forests: Sequence[tuple[Forest, LocalRegression]], intervals: bool) -> None:
+    """Compile all that these forests will need. With `intervals`, the last one is to have them.
+
+    A grower takes as long as all the rest, so it starts first, and the rest take turns to leave it a core.
+    """
+    for forest, regression in forests:
+        forest.prepare(rows, regression.rule, regression.columns.shape[1])
+    router(rows).wait()
+    for _, regression in forests:
+        _summer(rows, regression, False).wait()
+    _summer(rows, forests[-1][1], intervals)
 
 
 @dataclass(frozen=True, eq=False)

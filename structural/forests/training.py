@@ -71,11 +71,10 @@ class Training:
         return Forest(max(50, self.model.trees // 4), min_leaf=min(self.model.min_leaf, Forest.min_leaf))
 
     def prepare(self, helped: list[np.ndarray], regression: LocalRegression) -> None:
-        """Start every compilation at once, in the order of need. Only the arrays' shapes are read."""
+        """Compile for the helpers and the forest side by side. Only the arrays' shapes are read."""
         self.model.require_rows(self.rows, regression.treated)
-        for values in helped:
-            averaging.prepare(self.helper, self.rows, LocalRegression.of_means(self.sample.weights, values), False)
-        averaging.prepare(self.model, self.rows, regression, True)
+        helpers = [(self.helper, LocalRegression.of_means(self.sample.weights, values)) for values in helped]
+        averaging.prepare(self.rows, [*helpers, (self.model, regression)], intervals=True)
 
     def out_of_bag(self, regression: LocalRegression, purpose: str, min_leaf: int | None = None) -> np.ndarray:
         """A helper forest's estimates for the training rows, each from trees that never saw its cluster."""
@@ -205,5 +204,5 @@ def out_of_bag_means(
     training = Training(Forest(4 * trees), sample, Rows.of(sample), seed, progress)
     regression = LocalRegression.of_means(sample.weights, np.where(sample.weights > 0, target.T, 0.0).T)
     training.helper.require_rows(training.rows, regression.treated)
-    averaging.prepare(training.helper, training.rows, regression, intervals=False)
+    averaging.prepare(training.rows, [(training.helper, regression)], intervals=False)
     return training.out_of_bag(regression, "nuisance").reshape(target.shape)
