@@ -1,0 +1,1 @@
+"""Panels of units over time, and difference-in-differences under staggered adoption."""

@@ -1,0 +1,79 @@
+"""The effect on each cohort in each period (Callaway and Sant'Anna, 2021)."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from structural.causal.panels.adjustment import AdjustedComparison, Comparison, Notes
+from structural.causal.panels.adoption import Adoption
+from structural.causal.panels.periods import ticks
+from structural.causal.panels.tallies import Tally
+
+
+class Cell(NamedTuple):
+    """A cohort in a period, against its `base` period. The first three are positions among the periods."""
+
+    cohort: int
+    period: int
+    base: int
+    event: int
+    lead: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which comparisons are made."""
+
+    not_yet: bool
+    varying: bool
+    anticipation: int
+    method: str
+
+    def cells(self, data: Adoption) -> list[Cell]:
+        clock, cells = ticks(data.periods), []
+        for cohort in np.unique(data.first[data.first < data.never]).tolist():
+            last = cohort - 1 - self.anticipation
+            for period in range(len(clock)):
+                base = period - 1 if self.varying and period <= last else last
+                if 0 <= base != period:
+                    cells.append(Cell(cohort, period, base, int(clock[period] - clock[cohort]), period <= last))
+        return cells
+
+    def estimate(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Cell, Comparison, Tally]]:
+        """Each cell that has treated units and controls in both of its periods, in enough clusters for an error."""
+        balanced, adjusted = bool(data.present.all()), bool(data.feature_names)
+        known: tuple[object, ...] = ()
+        comparison = None
+        for cell in cells:
+            latest = max(cell.period, cell.base) + self.anticipation
+            start = int(np.searchsorted(data.first, min(latest + 1, data.never) if self.not_yet else data.never))
+            key = (cell.cohort, start, adjusted and cell.base, balanced or cell.period)
+            if key != known:
+                known, comparison = key, self._comparison(data, cell, start, notes)
+            if comparison is not None and (tally := _tally(data, cell, comparison)).measurable:
+                yield cell, comparison, tally
+            elif not cell.lead:
+                notes.skipped.append((data.label(cell.cohort), data.label(cell.period)))
+
+    def _comparison(self, data: Adoption, cell: Cell, start: int, notes: Notes) -> Comparison | None:
+        members = slice(*np.searchsorted(data.first, [cell.cohort, cell.cohort + 1]))
+        controls = data.weights * (data.present[cell.period] & data.present[cell.base])
+        treated = np.zeros(len(controls))
+        treated[members] = controls[members]
+        controls[members] = controls[:start] = 0.0
+        if not treated.any() or not controls.any():
+            return None
+        if not data.feature_names:
+            return Comparison(treated, controls)
+        features, cohort = data.features[cell.base], data.label(cell.cohort)
+        return AdjustedComparison(treated, controls, features, data.feature_names, self.method, cohort, notes)
+
+
+def _tally(data: Adoption, cell: Cell, comparison: Comparison) -> Tally:
+    effect, own, other = comparison.effect(data.outcome[cell.period] - data.outcome[cell.base])
+    parts = [own, comparison.treated, other, comparison.matched]
+    if data.clusters is not None:
+        parts = [np.bincount(data.clusters, part) for part in parts]
+    return Tally(comparison.mass, effect, comparison.inflation, *parts)
