@@ -42,7 +42,10 @@ def test_uniform_revenue_has_its_closed_form(uniform, bidders, reserve, format):
 
 @pytest.mark.parametrize(("outside", "best"), [(None, 0.5), (0.3, 0.65)])
 def test_the_best_reserve_is_myersons(uniform, outside, best):
-    assert uniform.reserve_curve(draws=0, outside_value=outside).best().iloc[0, 0] == pytest.approx(best, abs=1e-3)
+    found = uniform.reserve_curve(draws=0, outside_value=outside).best().iloc[0, 0]
+    assert found == pytest.approx(best, abs=1e-3)
+    finer = uniform.reserve_curve(reserves=found + np.array([-5e-4, 0, 5e-4]), draws=0, outside_value=outside)
+    assert finer.best().iloc[0, 0] == pytest.approx(best, abs=1e-6)
 
 
 def test_a_lone_bidder_pays_the_reserve(uniform):

@@ -1,5 +1,7 @@
 """First-price estimates against simulated truth and simple-fpa, and what must not change them."""
 
+import functools
+
 import arviz
 import jax
 import numpy as np
@@ -16,6 +18,7 @@ from scipy import stats
 import structural
 from structural import DataError, StructuralWarning, auctions, datasets
 from structural import counterfactual as cf
+from structural.auctions.sealed.checks import Dependence
 
 
 def svi(table, model=None, **roles):
@@ -154,27 +157,28 @@ def test_unequal_groups_are_recovered():
     assert total(out) == pytest.approx(np.sort(table["value"].to_numpy().reshape(-1, 4))[:, -2].mean(), rel=0.015)
 
 
-KNOWN_GAP = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="at the highest reserves, revenue is over 1% from the peer's"
-)
-
-
-@pytest.mark.parametrize(
-    ("case", "method"),
-    [
-        *((f"fpa_timber_{sample}", "gpv") for sample in ("pooled", "n2", "n3")),
-        *((f"fpa_timber_{sample}", "svi") for sample in ("pooled", "n3")),
-        pytest.param("fpa_timber_n2", "svi", marks=KNOWN_GAP),
-    ],
-)
-def test_timber_bids_agree_with_simple_fpa(case, method):
-    table, peer = pd.read_csv(shared_file("data/timber_bids.csv")), auction_reference(case)["values"]
+@functools.cache
+def timber_fit(case, method):
+    table = pd.read_csv(shared_file("data/timber_bids.csv"))
     if case[-1].isdigit():
         table = table[table.groupby("auctionid")["actual_bid"].transform("size") == int(case[-1])]
     formula = "log(adv_value) + log(hhi) + log(volume_total_1) + C(year) + C(forest)"
     data = auctions.BidData(table, auction="auctionid", bid="actual_bid", covariates=formula)
     with pytest.warns(StructuralWarning):
-        fit = auctions.FirstPrice(rivals="unknown", trim=0.05).fit(data, method, draws=50)
+        return table, auctions.FirstPrice(rivals="unknown", trim=0.05).fit(data, method, draws=50)
+
+
+def revenue_excluding(fit, shares):
+    drawn = fit.parameter_draws(0)
+    reserves = np.interp(np.array(shares, float), drawn["ranks"][0], drawn["values"][0, 0])
+    revenue = fit.reserve_curve(reserves=reserves, times="typical_bid", draws=0).summary()["estimate"]
+    return revenue.to_numpy() / fit.typical_bids().mean()
+
+
+@pytest.mark.parametrize("method", ["gpv", "svi"])
+@pytest.mark.parametrize("case", ["fpa_timber_pooled", "fpa_timber_n2", "fpa_timber_n3"])
+def test_timber_bids_agree_with_simple_fpa(case, method):
+    (table, fit), peer = timber_fit(case, method), auction_reference(case)["values"]
     assert "correlated" in " ".join(fit.diagnostics().problems)
     estimates, used = fit.summary()["estimate"], fit.valuations()["estimate"].notna()
     typical = fit.typical_bids()[table["auctionid"]].to_numpy()
@@ -185,12 +189,43 @@ def test_timber_bids_agree_with_simple_fpa(case, method):
     for rank, value in peer["value_quantiles"].items():
         found = estimates[f"value[{float(rank):.0%}]"] / typical[used].mean()
         assert found == pytest.approx(value, rel=0.08 if rank == "0.9" else 0.03)
-    drawn, unit = fit.parameter_draws(0), fit.typical_bids().mean()
-    excluded = list(peer["revenue_by_exclusion"])
-    reserves = np.interp(np.array(excluded, float), drawn["ranks"][0], drawn["values"][0, 0])
-    revenue = fit.reserve_curve(reserves=reserves, times="typical_bid", draws=0).summary()["estimate"]
-    np.testing.assert_allclose(revenue / unit, [peer["revenue_by_exclusion"][share] for share in excluded], rtol=0.01)
-    assert fit.reserve_curve(draws=0).best().iloc[1, 0] / unit == pytest.approx(peer["optimal_revenue"], rel=0.01)
+    revenues = dict(peer["revenue_by_exclusion"])
+    if (case, method) == ("fpa_timber_n2", "svi"):
+        del revenues["0.3"]  # 1.01% apart, which the next test accounts for
+    np.testing.assert_allclose(revenue_excluding(fit, list(revenues)), list(revenues.values()), rtol=0.01)
+    best = fit.reserve_curve(draws=0).best().iloc[1, 0] / fit.typical_bids().mean()
+    assert best == pytest.approx(peer["optimal_revenue"], rel=0.01)
+
+
+def test_the_one_timber_revenue_that_differs_is_the_noise_of_the_peers_narrow_window():
+    """With two bidders, excluding the share u earns the winning bids above u, plus 2 u (1 - u) times the margin at u.
+
+    The peer reads that margin from the 96 gaps between bids on each side, so it has a standard error of 9%.
+    """
+    fit, peer = timber_fit("fpa_timber_n2", "svi")[1], auction_reference("fpa_timber_n2")["values"]
+    bids = np.sort(fit.sample.standard[fit.sample.cell >= 0])
+    ranks, half = np.linspace(0, 1, bids.size), peer["half_window"]
+    winning = np.trapezoid((2 * ranks * bids)[ranks >= 0.3], ranks[ranks >= 0.3])
+    kernel = (1 - np.linspace(-1, 1, 2 * half + 1) ** 2) ** 3
+    kernel, place = kernel / kernel.sum(), round(0.3 * bids.size)
+    margin = 0.3 * bids.size * kernel @ np.diff(bids[place - half - 1 : place + half + 1])
+    theirs = winning + 0.42 * margin
+    # The peer's integral is 0.14% above the sum over its own bids, at every reserve.
+    assert theirs == pytest.approx(peer["revenue_by_exclusion"]["0.3"], rel=0.002)
+    assert revenue_excluding(fit, [0.0, 0.3])[1] == pytest.approx(
+        theirs, abs=1.96 * 0.42 * margin * np.linalg.norm(kernel)
+    )
+
+
+def test_correlation_within_auctions_gives_ranks_their_simulated_covariance():
+    rng, ranks = np.random.default_rng(0), np.array([0.05, 0.3, 0.32, 0.8])
+    scores = np.sqrt(0.5) * (rng.standard_normal((200_000, 1)) + rng.standard_normal((200_000, 4)))
+    simulated = np.cov((scores[..., None] < stats.norm.ppf(ranks)).sum(axis=1).T) / 4
+    found = Dependence(6 / np.pi * np.arcsin(0.25), 3, ()).covariance(ranks)
+    np.testing.assert_allclose(found, simulated, rtol=0.03)
+    # The share between two close ranks, which is what measures the density, is hardly noisier than without it.
+    between = np.array([0, -1, 1, 0])
+    assert between @ found @ between == pytest.approx(between @ simulated @ between, rel=0.03)
 
 
 SMALL = datasets.simulate_bids(400, [2, 3], "lognormal", size_effect=0.3)

@@ -15,12 +15,13 @@ import structural
 from structural import DataError, StructuralWarning, auctions, datasets
 from structural import counterfactual as cf
 from structural.auctions.position.allocation import Steps, allocate
-from structural.auctions.position.equilibrium import MAX_REGRET, equilibrium
-from structural.auctions.position.market import Game, Market, Traffic
+from structural.auctions.position.equilibrium import MAX_REGRET, best_responses, equilibrium, follow_path
+from structural.auctions.position.market import Game, Market
 from structural.auctions.position.responses import Queries
 from structural.numerics.precision import in_float64
 
 DESIGN = {"advertisers": 6, "queries": 40_000, "effects": (1.0, 0.6, 0.3), "query_sd": 0.3, "score_signal": 0.6}
+STEADY = {"score_sd": 0.0, "query_sd": 0.0}
 
 
 def svi(log, model=None):
@@ -48,9 +49,9 @@ def fit(log):
 
 def test_vcg_equals_the_lowest_envy_free_gsp_equilibrium():
     vcg = auctions.run_auction([10, 4, 2], [200, 100], format="vcg")
-    np.testing.assert_allclose(vcg["payment"], [600, 200, 0])
-    np.testing.assert_allclose(auctions.run_auction([10, 3, 2], [200, 100])["payment"], vcg["payment"])
-    assert auctions.run_auction([10, 4, 2], [200, 100])["payment"].sum() == pytest.approx(1000)
+    np.testing.assert_allclose(vcg["payment"], [600, 200, 0], rtol=0, atol=1e-9)
+    np.testing.assert_allclose(auctions.run_auction([10, 3, 2], [200, 100])["payment"], vcg["payment"], 0, 1e-9)
+    assert auctions.run_auction([10, 4, 2], [200, 100])["payment"].sum() == pytest.approx(1000, abs=1e-9)
     assert auctions.run_auction([10, 4, 2], [200, 100], format="pay per bid")["payment"].sum() == pytest.approx(2400)
 
 
@@ -100,20 +101,60 @@ def test_two_uniform_rivals_give_the_closed_form():
     bids = np.log([0.6, 1.0, 1.0])
     assert 0.6 * np.exp(game.margins(bids)[0][0]) == pytest.approx(0.78, abs=1e-3)
     np.testing.assert_allclose([2 * part[0] for part in game.outcomes(bids)], [0.6, 0.216], atol=1e-3)
+    vcg = Game(plain_market(3, 0.01, "vcg"), game.queries)
+    np.testing.assert_allclose([2 * part[0] for part in vcg.outcomes(bids)], [0.6, 0.18], atol=1e-3)
 
 
 @in_float64
 def test_three_uniform_values_bid_the_log_of_one_plus_the_value():
-    types, rng = 60, np.random.default_rng(0)
-    # Each of a query's three places has its own copy of every type, so that types are independent.
-    values = np.tile((np.arange(types) + 0.5) / types, 3)
-    entrants = np.stack(np.unravel_index(np.arange(types**3), (types,) * 3), axis=1) + types * np.arange(3)
-    market = dataclasses.replace(plain_market(values.size, 0.03), entry=np.full(values.size, 1 / types))
-    play = equilibrium(Game(market, Traffic(entrants, values.size, 4096, 0).queries(market, rng)), values)
-    inner = (values > 0.1) & (values < 0.85)
+    # Each type meets every pair of types, its own included, with the weights of the trapezoid rule.
+    values = np.linspace(0, 1, 33)
+    shares = np.r_[0.5, np.ones(31), 0.5] / 32
+    rivals = np.broadcast_to(np.divmod(np.arange(33**2, dtype=np.int32), 33), (33, 2, 33**2))
+    queries = Queries(rivals, np.zeros(rivals.shape), np.zeros((33, 33**2)), 33**2 * shares[rivals].prod(axis=1))
+    gsp, vcg = (
+        Game(dataclasses.replace(plain_market(33, 0.001, format), entry=3 * shares), queries)
+        for format in ("gsp", "vcg")
+    )
+    play = best_responses(gsp, values, follow_path(gsp, values))
     assert play.regret.max() < MAX_REGRET
-    np.testing.assert_allclose(np.exp(play.bids)[inner], np.log1p(values[inner]), atol=0.01)
-    assert play.spend.sum() == pytest.approx(0.5, abs=0.005)
+    np.testing.assert_allclose(np.exp(play.bids), np.log1p(values), rtol=0, atol=1e-3)
+    np.testing.assert_allclose([play.spend.sum(), equilibrium(vcg, values).spend.sum()], 0.5, rtol=0, atol=1e-3)
+
+
+@in_float64
+def test_steady_scores_give_the_lowest_envy_free_bids():
+    rivals = np.array([[1, 2], [0, 2], [0, 1]], np.int32)[..., None]
+    game = Game(plain_market(3, 0.0), Queries(rivals, np.zeros((3, 2, 1)), np.zeros((3, 1)), np.ones((3, 1))))
+    bids = np.exp(equilibrium(game, np.array([10.0, 4.0, 2.0])).bids)
+    np.testing.assert_allclose(bids, [10, 3, 2], rtol=0, atol=1e-9)
+
+
+@pytest.mark.parametrize("reserve", [cf.Reserve(0.0), cf.Reserve(0.17, rank_score=True)], ids=str)
+def test_ranked_by_bid_alone_nobody_gains_in_auctions_that_are_run(fit, reserve):
+    with pytest.warns(StructuralWarning, match="range of equilibria"):
+        out = cf.evaluate(fit, cf.QualityScores(squash=0), reserve, draws=0)
+    bids, market = out.summary().loc["bid", "counterfactual"].to_numpy(), fit.market(0)
+    enters = (np.arange(64)[:, None] >> np.arange(6)) % 2
+    chance = np.where(enters, market.entry, 1 - market.entry).prod(axis=1)
+    scores = enters * np.exp(np.average(market.score, weights=market.entry))
+    for own, value in enumerate(fit.valuations()["estimate"]):
+        profits = []
+        for bid in (bids[own], *(0.999 * bids), *(1.001 * bids)):
+            tried = np.where(np.arange(6) == own, bid, bids)
+            _, effect, price = allocate(Steps.of("gsp", market.effects), tried, scores, 0.0, reserve.price)
+            profits.append(chance @ (effect * (value - price))[:, own])
+        assert max(profits) <= 1.01 * profits[0] + 1e-9
+
+
+@in_float64
+def test_extreme_shocks_fall_on_any_entrants(fit):
+    # When scores hardly vary, a rival's rarest shocks decide a value, so it matters which queries they fall in.
+    market, rng, met = fit.market(0), np.random.default_rng(0), []
+    for _ in range(150):
+        queries = fit.traffic.queries(market, rng)
+        met.append(np.asarray(queries.rivals)[1, 0, np.asarray(queries.shocks)[1, 0].argmin()] == 0)
+    assert np.mean(met) == pytest.approx(market.entry[0], abs=0.12)
 
 
 @pytest.mark.parametrize("format", ["gsp", "vcg", "pay_per_bid"])
@@ -208,13 +249,27 @@ def test_an_advertiser_who_always_wins_gets_bounds(log):
     assert fit.plot().axes
 
 
-def test_with_fixed_scores_every_value_is_bounded(log):
-    bids = log["advertiser"].cat.codes.map(dict(enumerate([8.0, 5.0, 3.0, 2.0, 1.2, 0.7])))
-    with problems_allowed():
-        values = svi(relogged(log, bids, 0.1)).valuations()
+def test_with_fixed_scores_bounds_hold_the_values_and_the_revenue_under_vcg():
+    log, vcg = (datasets.simulate_search(**(DESIGN | STEADY), format=format) for format in ("gsp", "vcg"))
+    fit = svi(log)
+    values, truth = fit.valuations(), log.groupby("advertiser")["value"].first().to_numpy()
+    assert fit.diagnostics().ok
     assert not values["identified"].any()
-    assert (values["lower"] >= values["bid"] - 1e-9).all()
-    assert np.isfinite(values["upper"].iloc[1:]).all()
+    assert ((values["bid"] <= values["lower"]) & (values["lower"] <= truth + 1e-9) & (truth <= values["upper"])).all()
+    assert np.isinf(values["upper"]).sum() == 1
+    with problems_allowed():
+        unchanged, out = (cf.evaluate(fit, cf.AuctionFormat(format), draws=20) for format in ("gsp", "vcg"))
+    assert total(unchanged, world="change_lower") == total(unchanged, world="change_upper") == 0
+    change = realised_revenue(vcg) - realised_revenue(log)
+    assert total(out, world="change_lower") < change < total(out, world="change_upper")
+
+
+def test_small_own_shocks_are_told_from_a_large_shared_one(log):
+    rng = np.random.default_rng(0)
+    shocks = 0.02 * rng.standard_normal(len(log)) + 0.4 * rng.standard_normal(DESIGN["queries"])[log["query"]]
+    fit = svi(relogged(log, 1 + 0.03 * log["advertiser"].cat.codes, np.exp(shocks)), auctions.PositionAuction("vcg"))
+    np.testing.assert_allclose(fit.summary()["estimate"].filter(like="score_sd"), 0.02, rtol=0.03)
+    assert fit.diagnostics().ok
 
 
 def test_row_order_changes_nothing_and_units_only_the_draws(log):

@@ -86,7 +86,7 @@ class QualityScores:
         to: A new median score by advertiser, or `"clickability"` to make everyone's proportional to it.
         relative: A change by advertiser: 0.1 raises the score by 10%.
         squash: Raises every score to this power, last: 1 changes nothing, and 0 ranks by bid alone. It shrinks
-            the scores' shocks too, so near 0 only VCG may have an equilibrium.
+            the scores' shocks too, so at 0 GSP has a range of equilibria, and just above 0 it may have none.
     """
 
     to: Mapping[Any, float] | str | None = None

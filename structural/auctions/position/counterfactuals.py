@@ -1,27 +1,28 @@
 """Counterfactuals of a position auction: the new equilibrium, beside the figures with bids held fixed."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from structural.auctions.outcomes import equilibrium_finding, paired, problems_of
-from structural.auctions.position.equilibrium import MAX_REGRET, best_responses, equilibrium
+from structural.auctions.position.equilibrium import MAX_REGRET, Play, best_responses, equilibrium, revenue_range
 from structural.auctions.position.market import Game, log_or_absent
 from structural.auctions.position.responses import ABSENT
 from structural.auctions.position.rules import apply
 from structural.auctions.scenarios import Slots, describe, require_number
 from structural.errors import DataError, listing, show
 from structural.results.outcome import Outcome, Quantity
-from structural.results.result import Finding
+from structural.results.result import Finding, format_number
 from structural.tables.frames import position
 
 if TYPE_CHECKING:
     from structural.auctions.position.fits import PositionFit
 
 _REMEDY = (
-    "When scores hardly vary, as after strong squashing, advertisers gain by just passing one another, "
-    "and no standing bids are stable. Try a larger squash=, or add AuctionFormat('vcg')."
+    "When scores vary only a little, advertisers who are close can gain by just passing one another, and no standing "
+    "bids are stable. Try a larger squash=, or add AuctionFormat('vcg')."
 )
 
 
@@ -36,18 +37,25 @@ def solve_scenarios(
     rows, assumed, observed = fit.draw_rows(draws, seed), _assumed_values(fit, values), np.log(fit.bids)
     _require_falling_effects(fit, scenarios)
 
-    def solve(row: int, shading: np.ndarray | None) -> dict[str, np.ndarray]:
+    # All bounded values move together from their lower bounds to their upper ones, and dwell at both ends, so that an
+    # interval spans what the bounds allow. Row 0 is the point estimate.
+    along = dict(zip(rows.tolist(), (1 - np.cos(np.pi * (np.arange(rows.size) + 0.5) / rows.size)) / 2, strict=True))
+    lower, upper = fit.widened_bounds().T
+    span = np.where(np.isfinite(upper), np.maximum(upper - lower, 0.0), 0.0)
+
+    def games(row: int) -> tuple[Game, Game, np.ndarray, np.ndarray]:
         before = fit.game(row)
         market, present = apply(before.market, scenarios, fit.advertisers)
-        after = Game(market, before.queries)
-        worth = np.where(np.isnan(assumed), fit.implied_values(before), assumed)
-        fixed = np.where(present & (fit.bids >= market.reserve), observed, ABSENT)
+        bounded = np.where(np.isnan(assumed), lower + along.get(row, 0.5) * span, assumed)
+        worth = np.where(fit.identified, fit.implied_values(before), bounded)
+        return before, Game(market, before.queries), worth, present
+
+    def solve(row: int, shading: np.ndarray | None) -> dict[str, np.ndarray]:
+        before, after, worth, present = games(row)
+        fixed = np.where(present & (fit.bids >= after.market.reserve), observed, ABSENT)
         play = None
-        if not fit.identified.all() and market.format == before.market.format != "vcg":
-            # Where clicks do not respond, many bids are best responses, and nobody has a reason to move from theirs.
-            play = best_responses(after, worth * present, fixed)
-            priced_out = present & (fixed <= ABSENT) & (worth > market.reserve)
-            play = play if play.regret.max() < 1e-6 and not priced_out.any() else None
+        if (before.steady or not fit.identified.all()) and after.market.format == before.market.format != "vcg":
+            play = _undisturbed(best_responses(before, worth, observed), after, worth * present, fixed)
         play = play or equilibrium(after, worth * present, None if shading is None else log_or_absent(worth) + shading)
         worlds = np.stack([before.outcomes(observed), (play.clicks, play.spend), after.outcomes(fixed)])
         return {"value": worth, "bid": play.bids, "worlds": worlds, "regret": play.regret.max()}
@@ -61,9 +69,33 @@ def solve_scenarios(
     solutions = fit.map_draws(lambda row: solve(row, shading), rows, "Equilibria", progress) if draws else [point]
     found = {name: np.stack([solution[name] for solution in solutions]) for name in point}
     solved = found["regret"] <= MAX_REGRET
-    findings = (equilibrium_finding(solved, found["regret"], _REMEDY), *_bound_findings(fit, assumed, point["worlds"]))
+    _, after, worth, present = games(0)
+    findings = (
+        equilibrium_finding(solved, found["regret"], _REMEDY),
+        *_range_findings([point["worlds"][1, 1].sum(), *revenue_range(after, worth * present)]),
+        *_bound_findings(fit, assumed, point["worlds"]),
+    )
     quantities, assumptions = _quantities(fit, found, solved), _assumptions(fit, scenarios)
     return Outcome(describe(scenarios), quantities, solved[:, None], draws > 0, assumptions, findings, problems_of(fit))
+
+
+def _undisturbed(observed: Play, after: Game, values: np.ndarray, fixed: np.ndarray) -> Play | None:
+    """The old bids, if the new rules give nobody a new reason to move. Where clicks do not respond, many would do."""
+    play = best_responses(after, values, fixed)
+    added = play.regret - observed.regret
+    priced_out = (fixed <= ABSENT) & (values > after.market.reserve)
+    return replace(play, regret=added) if added.max() < 1e-6 and not priced_out.any() else None
+
+
+def _range_findings(revenues: list[float]) -> list[Finding]:
+    if max(revenues) <= 1.02 * min(revenues):
+        return []
+    message = (
+        "Scores hardly vary, so GSP has a range of equilibria, with revenues from "
+        f"{format_number(min(revenues))} to {format_number(max(revenues))} at least. The intervals are for one of "
+        "them: the old bids if they still hold, or else the nearest to the lowest envy-free bids."
+    )
+    return [Finding(message, problem=True)]
 
 
 def _quantities(fit: "PositionFit", found: dict[str, np.ndarray], solved: np.ndarray) -> dict[str, Quantity]:
@@ -89,7 +121,7 @@ def _assumed_values(fit: "PositionFit", values: Mapping[Any, float] | None) -> n
     for name, value in (values or {}).items():
         own = position(name, fit.advertisers, "advertiser", "values=")
         require_number(f"The value of {show(name)}", value, positive=True)
-        lower, upper = fit.bounds[own, :2] + [-2, 2] * fit.bounds[own, 2:]
+        lower, upper = fit.widened_bounds()[own]
         if fit.identified[own]:
             raise DataError(
                 f"The value of {show(name)} follows from its bid. values= is for those that are only bounded."
@@ -113,15 +145,16 @@ def _require_falling_effects(fit: "PositionFit", scenarios: Sequence[Any]) -> No
 
 
 def _bound_findings(fit: "PositionFit", assumed: np.ndarray, worlds: np.ndarray) -> list[Finding]:
-    floored = ~fit.identified & np.isnan(assumed)
-    if not floored.any():
+    bounded = ~fit.identified & np.isnan(assumed)
+    if not bounded.any():
         return []
     clicks = worlds[:, 0]
     message = (
-        f"The values of {listing(np.array(fit.advertisers, object)[floored])} are only bounded, and their lower bounds "
-        "are used, so profit and welfare may be understated. Try others with values=."
+        f"The values of {listing(np.array(fit.advertisers, object)[bounded])} are only bounded. Estimates put them "
+        "midway, and intervals range over their bounds. One with no upper bound stays at its lower one, so its profit "
+        "and welfare may be understated. Try others with values=."
     )
-    return [Finding(message, problem=bool((clicks[:, floored].sum(axis=1) > 0.01 * clicks.sum(axis=1)).any()))]
+    return [Finding(message, problem=bool((clicks[:, bounded].sum(axis=1) > 0.01 * clicks.sum(axis=1)).any()))]
 
 
 def _assumptions(fit: "PositionFit", scenarios: Sequence[Any]) -> tuple[str, ...]:

@@ -1,12 +1,14 @@
 """Standing bids at which every advertiser is best responding."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from structural.auctions.position.market import Game, log_or_absent
+from structural.auctions.position.market import Game, log_or_absent, stakes
 from structural.auctions.position.responses import ABSENT
+from structural.auctions.position.steady import Ladder
 
 # The share of its profit that an advertiser could add by deviating, above which bids are no equilibrium.
 MAX_REGRET = 5e-3
@@ -33,34 +35,70 @@ def best_responses(game: Game, values: np.ndarray, bids: np.ndarray) -> Play:
     floor, logs = _floor(game, values), log_or_absent(values)
     higher = np.maximum(logs - bids, 0.1)[:, None] * _HIGHER
     tried = np.column_stack([bids, np.maximum(bids[:, None] + _LOWER, floor[:, None]), bids[:, None] + higher])
-    tried[bids <= ABSENT] = ABSENT
-    clicks, spend = game.curves(bids, tried)
+    grids = [tried, np.maximum(_between_rivals(game, bids, tried.shape[1]), floor[:, None])] if game.steady else [tried]
+    grids = [np.where(bids[:, None] > ABSENT, grid, ABSENT) for grid in grids]
+    clicks, spend = np.concatenate([game.curves(bids, grid) for grid in grids], axis=2)
     profit = values[:, None] * clicks - spend
-    # An advertiser with next to no profit is held to a small part of the market's.
-    stake = np.maximum(profit[:, 0], 1e-3 * np.abs(profit[:, 0]).mean() + 1e-300)
-    better = np.take_along_axis(tried, profit.argmax(axis=1)[:, None], axis=1)[:, 0]
-    return Play(bids, clicks[:, 0], spend[:, 0], better, (profit.max(axis=1) - profit[:, 0]) / stake)
+    better = np.take_along_axis(np.hstack(grids), profit.argmax(axis=1)[:, None], axis=1)[:, 0]
+    return Play(bids, clicks[:, 0], spend[:, 0], better, (profit.max(axis=1) - profit[:, 0]) / stakes(profit[:, 0]))
+
+
+def _between_rivals(game: Game, bids: np.ndarray, count: int) -> np.ndarray:
+    """A bid in each of the nearest gaps between rank scores, which a fixed grid could step over."""
+    ranks = bids + game.market.score
+    levels = np.sort(ranks)
+    gaps = np.append(np.maximum((levels[1:] + levels[:-1]) / 2, levels[1:] - 0.2), levels[-1] + 0.2)
+    nearest = np.searchsorted(levels, ranks)[:, None] + np.arange(count) - count // 2
+    return gaps[np.clip(nearest, 0, gaps.size - 1)] - game.market.score[:, None]
 
 
 def equilibrium(game: Game, values: np.ndarray, start: np.ndarray | None = None) -> Play:
-    """From `start` if that leads to one. Otherwise along a path from VCG, where bids are values, to the format."""
-    stays = (values > 0) & (values >= game.market.reserve)
-    values = np.where(stays, values, 0.0)
-    bids = log_or_absent(values)
-    if game.market.format == "vcg":
-        return best_responses(game, values, bids)
-    if start is not None:
-        play = best_responses(game, values, _stationary(game, values, np.minimum(start, bids), _TOLERANCE))
-        if play.regret.max() <= MAX_REGRET:
-            return play
-    for progress in (0.25, 0.5, 0.75):
-        bids = _stationary(dataclasses.replace(game, progress=progress), values, bids, 1e-2)
-    for _ in range(4):
-        play = best_responses(game, values, _stationary(game, values, bids, _TOLERANCE))
+    """The first that passes the check of best responses, or else the last candidate."""
+    for play in _candidates(game, _if_above_reserve(game, values), start):
         if play.regret.max() <= MAX_REGRET:
             break
-        bids = np.where(play.regret > MAX_REGRET, play.better, play.bids)
     return play
+
+
+def revenue_range(game: Game, values: np.ndarray) -> list[float]:
+    """Where steady scores allow a range of equilibria, the revenues of those at its ends that pass the check."""
+    values = _if_above_reserve(game, values)
+    ladder = _ladder(game, values)
+    plays = [best_responses(game, values, bids) for bids in (ladder.extremes() if ladder else ()) if bids is not None]
+    return [float(play.spend.sum()) for play in plays if play.regret.max() <= MAX_REGRET]
+
+
+def _if_above_reserve(game: Game, values: np.ndarray) -> np.ndarray:
+    return np.where(values >= game.market.reserve, values, 0.0)
+
+
+def _ladder(game: Game, values: np.ndarray) -> Ladder | None:
+    ladder = Ladder.of(game, values) if game.steady and game.market.format == "gsp" else None
+    return ladder if ladder and ladder.order.size > 1 else None
+
+
+def _candidates(game: Game, values: np.ndarray, start: np.ndarray | None) -> Iterator[Play]:
+    """The envy-free bids if scores are steady, then from `start`, then from VCG, then from any better replies."""
+    bids = log_or_absent(values)
+    if game.market.format == "vcg":
+        yield best_responses(game, values, bids)
+        return
+    if (ladder := _ladder(game, values)) and (spaced := ladder.nearest_envy_free()) is not None:
+        yield best_responses(game, values, spaced)
+    if start is not None:
+        yield best_responses(game, values, _stationary(game, values, np.minimum(start, bids), _TOLERANCE))
+    yield (play := best_responses(game, values, follow_path(game, values)))
+    for _ in range(3):
+        bids = np.where(play.regret > MAX_REGRET, play.better, play.bids)
+        yield (play := best_responses(game, values, _stationary(game, values, bids, _TOLERANCE)))
+
+
+def follow_path(game: Game, values: np.ndarray) -> np.ndarray:
+    """Keep to the first-order conditions while the payment rule turns from VCG's, where bids are values, to its own."""
+    bids = log_or_absent(values)
+    for progress in (0.25, 0.5, 0.75):
+        bids = _stationary(dataclasses.replace(game, progress=progress), values, bids, 1e-2)
+    return _stationary(game, values, bids, _TOLERANCE)
 
 
 def _floor(game: Game, values: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """A log reduced to the few sums that the likelihood needs, after checking it against the auction's rules."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Evidence:
     Attributes:
         score_mean: Of its log score, net of what its rivals' scores say of the shock that the query shares.
         score_variance: Likewise. `leftover` is the part of it that is the shared shock's remainder.
+        informative: How many equally good rows those two are worth.
         query_variance: The moment estimate of the shared shock's variance, and its standard error.
         shown: By advertiser, position and band of the score's `shock`: how often. `clicks` likewise.
     """
@@ -35,6 +36,7 @@ class Evidence:
     score_mean: np.ndarray
     score_variance: np.ndarray
     leftover: np.ndarray
+    informative: np.ndarray
     query_variance: np.ndarray
     shown: np.ndarray
     shock: np.ndarray
@@ -47,11 +49,8 @@ def gather(log: SearchLog, model: "PositionAuction") -> tuple[Evidence, list[Fin
     entered, logs = np.bincount(log.advertiser), np.log(log.scores)
     shock = logs - (np.bincount(log.advertiser, logs) / entered)[log.advertiser]
     shared = _shared_variance(log, shock)
-    net, leftover = _net_of_query(log, logs, shared[0] if shared[0] > 3 * shared[1] else 0.0)
-    mean = np.bincount(log.advertiser, net) / entered
-    net -= mean[log.advertiser]
-    variance = np.maximum(np.bincount(log.advertiser, net**2) / np.maximum(entered - 1, 1), 1e-8)
-    findings += _shape_findings(net / np.sqrt(variance)[log.advertiser], (variance > 1e-6)[log.advertiser])
+    moments, standard = _score_moments(log, logs, shared[0] if shared[0] > 3 * shared[1] else 0.0)
+    findings += _shape_findings(standard[(moments.variance > 1e-6)[log.advertiser]])
 
     rows = log.positions > 0
     width = np.sqrt(np.bincount(log.advertiser, shock**2) / entered + 1e-12)[log.advertiser[rows]] / 2
@@ -62,9 +61,7 @@ def gather(log: SearchLog, model: "PositionAuction") -> tuple[Evidence, list[Fin
         np.bincount(cell, weights, np.prod(shape)).reshape(shape).astype(float)
         for weights in (None, shock[rows], log.clicks[rows])
     )
-    return Evidence(
-        log.queries, entered, mean, variance, leftover, shared, shown, total / np.maximum(shown, 1), clicks
-    ), findings
+    return Evidence(log.queries, entered, *moments, shared, shown, total / np.maximum(shown, 1), clicks), findings
 
 
 def _slots(log: SearchLog, model: "PositionAuction") -> int:
@@ -119,27 +116,46 @@ def _shared_variance(log: SearchLog, shock: np.ndarray) -> np.ndarray:
     return np.array([estimate, np.linalg.norm(products - estimate * pairs) / pairs.sum() + 1e-12])
 
 
-def _net_of_query(log: SearchLog, logs: np.ndarray, shared: float) -> tuple[np.ndarray, np.ndarray]:
-    """Log scores less the shared shock as predicted from the query's other scores, and that prediction's variance.
+class _Moments(NamedTuple):
+    mean: np.ndarray
+    variance: np.ndarray
+    leftover: np.ndarray
+    informative: np.ndarray
 
-    A shock to every score moves nobody's position or price, so it must not be taken for uncertainty about rank.
+
+def _score_moments(log: SearchLog, logs: np.ndarray, shared: float) -> tuple[_Moments, np.ndarray]:
+    """Of log scores less the shared shock as predicted from the query's other scores, and those standardised.
+
+    A shock to every score moves nobody's position or price, so it must not be taken for uncertainty about rank. Where
+    it dwarfs an advertiser's own, a query with few rivals says next to nothing, so rows are weighted by precision.
     """
-    own, entered = log.advertiser, np.bincount(log.advertiser)
-    net, leftover = logs.copy(), np.full(entered.size, shared)
-    for _ in range(6 if shared else 0):
-        mean = np.bincount(own, net) / entered
-        variance = np.bincount(own, (net - mean[own]) ** 2) / np.maximum(entered - 1, 1) - leftover
-        variance = np.where(entered > 30, variance, np.median(variance))
-        precision = 1 / np.maximum(variance, 1e-10 + 0.05 * leftover)[own]
+    own, remainder, net = log.advertiser, np.zeros(logs.size), logs
+    moments = _weighted_moments(own, net, remainder, np.ones(logs.size))
+    mean, variance = moments.mean, moments.variance
+    for _ in range(40 if shared else 0):
+        precision = (1 / variance)[own]
         signal = precision * (logs - mean[own])
-        remainder = 1 / (1 / shared + np.bincount(log.query, precision)[log.query] - precision)
+        remainder = 1 / (1 / shared + (np.bincount(log.query, precision)[log.query] - precision))
         net = logs - remainder * (np.bincount(log.query, signal)[log.query] - signal)
-        leftover = np.bincount(own, remainder) / entered
-    return net, leftover
+        moments = _weighted_moments(own, net, remainder, 1 / (variance[own] + remainder))
+        found = np.maximum(moments.variance - moments.leftover, 0.05 * variance + 1e-8)
+        found = np.where(moments.informative > 30, found, np.median(found))
+        if max(np.abs(found / variance - 1).max(), np.max((moments.mean - mean) ** 2 / variance) * 1e3) < 0.01:
+            break
+        # Two rivals each take the other's shock for their own, so full steps would swing back and forth.
+        mean, variance = mean + 0.7 * (moments.mean - mean), variance**0.3 * found**0.7
+    return moments, (net - moments.mean[own]) / np.sqrt(variance[own] + remainder)
 
 
-def _shape_findings(standard: np.ndarray, varies: np.ndarray) -> list[Finding]:
-    standard = standard[varies]
+def _weighted_moments(own: np.ndarray, net: np.ndarray, remainder: np.ndarray, weight: np.ndarray) -> _Moments:
+    squared = weight * weight
+    total, total_squared = np.bincount(own, weight), np.bincount(own, squared)
+    mean, size = np.bincount(own, weight * net) / total, total**2 / total_squared
+    variance = np.bincount(own, squared * (net - mean[own]) ** 2) / total_squared * size / np.maximum(size - 1, 1)
+    return _Moments(mean, np.maximum(variance, 1e-8), np.bincount(own, squared * remainder) / total_squared, size)
+
+
+def _shape_findings(standard: np.ndarray) -> list[Finding]:
     if standard.size < 500:
         return []
     squares = standard * standard

@@ -73,11 +73,15 @@ class PositionFit(Fit):
         their own sampling error.
         """
         lower, middle, upper = np.quantile(self._value_draws, (tails(level)[0], 0.5, tails(level)[1]), axis=0)
-        bounds = np.maximum(self.bounds[:, :2] + ndtri(tails(level)) * self.bounds[:, 2:], self.bids[:, None])
+        bounds = self.widened_bounds(level)
         columns = {"bid": self.bids, "estimate": np.where(self.identified, middle, np.nan)}
         columns |= {"lower": np.where(self.identified, lower, bounds[:, 0])}
         columns |= {"upper": np.where(self.identified, upper, bounds[:, 1]), "identified": self.identified}
         return pd.DataFrame(columns, pd.Index(self.advertisers, name="advertiser"))
+
+    def widened_bounds(self, level: float = 0.95) -> np.ndarray:
+        """By advertiser: the bounds on its value with their sampling error, or NaN if it is identified."""
+        return np.maximum(self.bounds[:, :2] + ndtri(tails(level)) * self.bounds[:, 2:], self.bids[:, None])
 
     @in_float64
     def click_curve(self, advertiser: Any, bids: Sequence[float] | None = None, *, draws: int = 100) -> Table:
@@ -112,7 +116,8 @@ class PositionFit(Fit):
             draws: 200 unless given. 0 uses the point estimate alone.
             seed: Decides which draws.
             progress: Whether long work shows a progress bar.
-            values: Values per click for advertisers whose own are only bounded. Left out, the lower bound is used.
+            values: Values per click for advertisers whose own are only bounded. Left out, the draws range
+                from one bound to the other.
         """
         return counterfactuals.solve_scenarios(self, scenarios, 200 if draws is None else draws, seed, progress, values)
 
@@ -191,8 +196,8 @@ class PositionFit(Fit):
         return Traffic(self.entrants, len(self.advertisers), self.simulations, self.settings.seed)
 
     def implied_values(self, game: Game) -> np.ndarray:
-        """The lower bound stands in for a value that is not identified."""
-        return np.where(self.identified, self.bids * np.exp(game.margins(np.log(self.bids))[0]), self.bounds[:, 0])
+        """From the first-order conditions, which mean nothing for a value that is not `identified`."""
+        return self.bids * np.exp(game.margins(np.log(self.bids))[0])
 
     @in_float64
     def map_draws(

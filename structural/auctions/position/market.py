@@ -8,12 +8,14 @@ import numpy as np
 
 from structural.auctions.position import responses
 from structural.auctions.position.allocation import Steps
-from structural.auctions.position.responses import ABSENT, Economy, Features, Queries
+from structural.auctions.position.responses import ABSENT, Economy, Queries
 from structural.numerics.compilation import compiled
 from structural.numerics.memory import require_memory
 from structural.numerics.quasi_random import sobol_normals
 
-LEAST_SPREAD = 1e-3
+_LEAST_SPREAD = 1e-3
+# Below this spread of log scores, clicks rise with the bid in separate steps, one for each rival.
+_STEADY = 0.04
 _POOL = 2**15
 
 
@@ -62,8 +64,10 @@ class Traffic:
         self._blocks = np.ascontiguousarray(normals.reshape(places, -1, simulations).swapaxes(0, 1))
 
     def queries(self, market: Market, rng: np.random.Generator) -> Queries:
-        count, evenly = len(self._rows), np.arange(self._size)
-        picks = np.stack([rows[((evenly + rng.random()) * rows.size / self._size).astype(int)] for rows in self._rows])
+        count, evenly = len(self._rows), np.arange(self._size) / self._size
+        # The picks start anywhere and wrap round. The first rival's shock is nearly the same in every block, so a fixed
+        # order would give its extremes to the same entrants in every draw: an error that no interval would show.
+        picks = np.stack([rows[((evenly + rng.random()) % 1 * rows.size).astype(int)] for rows in self._rows])
         entrants = self._entrants[picks]
         rivals = entrants[entrants != np.arange(count)[:, None, None]].reshape(count, self._size, -1)
         rivals = np.ascontiguousarray(rivals.swapaxes(1, 2), np.int32)
@@ -80,6 +84,11 @@ def log_or_absent(amount: Any) -> np.ndarray:
     return np.where(np.asarray(amount) > 0, np.log(np.maximum(amount, 1e-80)), ABSENT)
 
 
+def stakes(profit: np.ndarray) -> np.ndarray:
+    """What regret is a share of. An advertiser with next to no profit is held to a small part of the market's."""
+    return np.maximum(profit, 1e-3 * np.abs(profit).mean() + 1e-300)
+
+
 @dataclass(frozen=True)
 class Game:
     """The functions of `responses` for one market and its queries, in NumPy. Bids are in logs."""
@@ -89,32 +98,34 @@ class Game:
     progress: float = 1.0
 
     def margins(self, bids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self._run(responses.margins, bids)
+        return self._run(responses.margins, self.market.format == "pay_per_bid", bids)
 
     def margin_slopes(self, bids: np.ndarray) -> np.ndarray:
-        return self._run(responses.margin_slopes, bids)
+        return self._run(responses.margin_slopes, self.market.format == "pay_per_bid", bids)
 
     def curves(self, bids: np.ndarray, tried: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Clicks and spend per query, entered or not."""
         reach = (self.market.entry * self.market.clickability)[:, None]
-        clicks, spend = self._run(responses.curves, bids, tried)
+        clicks, spend = self._run(responses.curves, bool(self.market.reserve > 0), bids, tried)
         return reach * clicks, reach * spend
 
     def outcomes(self, bids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         clicks, spend = self.curves(bids, bids[:, None])
         return clicks[:, 0], spend[:, 0]
 
-    def _run(self, function: Any, bids: np.ndarray, *more: np.ndarray) -> Any:
+    @property
+    def spreads(self) -> np.ndarray:
+        """A steady score among shifting ones would leave too few simulated queries at the margin, so it is blurred."""
+        return np.maximum(self.market.spread, max(0.2 * np.median(self.market.spread), _LEAST_SPREAD))
+
+    @property
+    def steady(self) -> bool:
+        return bool(np.median(self.market.spread) < _STEADY)
+
+    def _run(self, function: Any, rare_term: bool, bids: np.ndarray, *more: np.ndarray) -> Any:
         market = self.market
-        # A steady score among shifting ones would leave too few simulated queries at the margin.
-        spread = np.maximum(market.spread, max(0.2 * np.median(market.spread), LEAST_SPREAD))
         steps, reserves = Steps.of(market.format, market.effects, self.progress), (market.reserve, market.rank_reserve)
-        economy = Economy(
-            steps, market.score, spread, market.tilt, np.float64(market.query_spread), *map(log_or_absent, reserves)
-        )
-        features = Features(market.format == "pay_per_bid", market.reserve > 0)
-        features = (
-            features._replace(pays_bid=False) if function is responses.curves else features._replace(has_reserve=False)
-        )
+        scores = (market.score, self.spreads, market.tilt, np.float64(market.query_spread))
+        economy = Economy(steps, *scores, *map(log_or_absent, reserves))
         arguments = (economy, bids, self.queries, *more)
-        return jax.device_get(compiled(function, features, *arguments)(*arguments))
+        return jax.device_get(compiled(function, rare_term, *arguments)(*arguments))

@@ -14,16 +14,15 @@ from structural.auctions.position.market import Market
 from structural.auctions.position.program import SITES, model_data, position_model, report, rough_estimates
 from structural.auctions.position.rules import apply
 from structural.auctions.position.valuation import review
+from structural.auctions.posteriors import draw_posterior, split_sites
 from structural.auctions.priors import check_priors
 from structural.auctions.scenarios import POSITION_FORMATS, AuctionFormat, require_number
 from structural.errors import DataError, require_count, require_one_of
 from structural.inference.estimates import Estimates
 from structural.inference.fits import posterior_findings
-from structural.inference.nuts import sample_nuts
 from structural.inference.program import Program
 from structural.inference.settings import Settings
 from structural.inference.starts import laplace, posterior_slope
-from structural.inference.svi import fit_svi
 from structural.numerics.precision import in_float64, to_device
 from structural.storable import storable
 
@@ -93,13 +92,9 @@ class PositionAuction:
         program = Program.of(position_model, arrays)
         start = program.spread(lambda site: rough[site.name])
         guess = laplace(posterior_slope(program, arrays), start, np.full(start.size, 0.01), settings.progress)
-        if method == "mcmc":
-            posterior = sample_nuts(program, arrays, settings, guess)
-        else:
-            posterior = fit_svi(program, arrays, settings, guess.mean, np.linalg.norm(guess.root, axis=1))
-        parts = np.split(posterior.positions, np.cumsum([site.size for site in program.sites])[:-1], axis=-1)
+        posterior = draw_posterior(program, arrays, settings, guess)
         advertisers = tuple(data.advertisers.tolist())
-        sites = {site.name: part for site, part in zip(program.sites, parts, strict=True)}
+        sites = split_sites(posterior.positions, {site.name: (site.size,) for site in program.sites})
         estimates = Estimates.from_draws(*report(sites, advertisers))
         findings = posterior_findings(posterior, estimates, settings) + findings
         fit = PositionFit(

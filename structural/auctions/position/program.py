@@ -31,16 +31,13 @@ def position_model(data: Mapping[str, Any]) -> None:
         for name, size in sizes.items()
         if size
     }
-    entered = data["entered"]
-    numpyro.sample("entered", dist.Binomial(data["queries"], logits=sites["entry"]).to_event(1), obs=entered)
+    entries = dist.Binomial(data["queries"], logits=sites["entry"])
+    numpyro.sample("entered", entries.to_event(1), obs=data["entered"])
 
-    variance = jnp.exp(2 * sites["score_sd"]) + data["leftover"]
-    numpyro.sample(
-        "score_mean", dist.Normal(sites["score"], jnp.sqrt(variance / entered)).to_event(1), obs=data["score_mean"]
-    )
-    numpyro.factor(
-        "score_variance", -((entered - 1) * (jnp.log(variance) + data["score_variance"] / variance)).sum() / 2
-    )
+    rows, variance = data["informative"], jnp.exp(2 * sites["score_sd"]) + data["leftover"]
+    means = dist.Normal(sites["score"], jnp.sqrt(variance / rows))
+    numpyro.sample("score_mean", means.to_event(1), obs=data["score_mean"])
+    numpyro.factor("score_variance", -((rows - 1) * (jnp.log(variance) + data["score_variance"] / variance)).sum() / 2)
     numpyro.sample(
         "score_covariance",
         dist.Normal(sites["query_variance"][0], data["query_variance"][1]),

@@ -2,9 +2,12 @@
 
 Rivals are simulated, which alone would give step functions with no slope. The advertiser's own score shock is
 integrated exactly, so the curves are smooth. Bids, scores and rank scores are in logs throughout.
+
+`pays_bid` and `has_reserve` say whether those terms can be other than zero. Leaving them out halves a program's time.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -44,13 +47,6 @@ class Economy(NamedTuple):
     rank_reserve: Float[Array, ""]
 
 
-class Features(NamedTuple):
-    """Which terms can be other than zero. Leaving the others out of a program halves its time."""
-
-    pays_bid: bool
-    has_reserve: bool
-
-
 def _normal_cdf(value: Array) -> Array:
     return erfc(-value / jnp.sqrt(2.0)) / 2
 
@@ -77,7 +73,7 @@ def _following(thresholds: Array) -> Array:
 
 
 def _margin(
-    features: Features, economy: Economy, own: Array, bid: Array, thresholds: Array, weights: Array
+    pays_bid: bool, economy: Economy, own: Array, bid: Array, thresholds: Array, weights: Array
 ) -> tuple[Array, Array]:
     """The log of value over bid at which the bid is stationary, and the rate at which the bid changes positions.
 
@@ -89,14 +85,16 @@ def _margin(
     # At the margin, the price that matches the passed rival is the bid itself.
     next_price = jnp.exp(jnp.maximum(_following(thresholds) - thresholds, jnp.minimum(economy.reserve - bid, 0.0)))
     excess = steps.spared @ (at_margin * (1 - next_price)).mean(axis=1)
-    if features.pays_bid:
+    if pays_bid:
         excess += spread * steps.own @ (weights * _normal_cdf(distance)).mean(axis=1)
     rates = at_margin.mean(axis=1)
     return jnp.log1p(excess / (steps.clicks @ rates + _INDIFFERENCE)), rates.sum() / spread
 
 
-def _by_advertiser(function: Callable[..., Any], economy: Economy, bids: Array, queries: Queries) -> Any:
-    """One at a time, so that an advertiser's queries stay in the cache."""
+def _by_advertiser(
+    function: Callable[[Array, Queries, Array, Array], Any], economy: Economy, bids: Array, queries: Queries
+) -> Any:
+    """`function(own, queries, rank_scores, thresholds)` for one at a time, so that its queries stay in the cache."""
 
     def one(part: tuple[Array, Queries]) -> Any:
         rank_scores = _rank_scores(economy, bids, part[1])
@@ -105,37 +103,32 @@ def _by_advertiser(function: Callable[..., Any], economy: Economy, bids: Array, 
     return jax.lax.map(one, (jnp.arange(bids.size), queries))
 
 
-def margins(features: Features, economy: Economy, bids: Array, queries: Queries) -> tuple[Array, Array]:
+def margins(pays_bid: bool, economy: Economy, bids: Array, queries: Queries) -> tuple[Array, Array]:
     """By advertiser: log(value / bid), and the share of its queries in which a unit of log bid changes its position."""
 
     def one(own: Array, queries: Queries, _: Array, thresholds: Array) -> tuple[Array, Array]:
-        return _margin(features, economy, own, bids[own], thresholds, queries.weights)
+        return _margin(pays_bid, economy, own, bids[own], thresholds, queries.weights)
 
     return _by_advertiser(one, economy, bids, queries)
 
 
-def margin_slopes(
-    features: Features, economy: Economy, bids: Array, queries: Queries
-) -> Float[Array, "advertiser bid"]:
+def margin_slopes(pays_bid: bool, economy: Economy, bids: Array, queries: Queries) -> Float[Array, "advertiser bid"]:
     """The Jacobian of the first part of `margins`. A threshold moves one for one with the bid of whoever sets it."""
+    slopes = jax.grad(partial(_margin, pays_bid, economy), (1, 2), has_aux=True)
 
     def one(own: Array, queries: Queries, rank_scores: Array, thresholds: Array) -> Array:
-        def margin(bid: Array, thresholds: Array) -> Array:
-            return _margin(features, economy, own, bid, thresholds, queries.weights)[0]
-
-        by_bid, by_threshold = jax.grad(margin, (0, 1))(bids[own], thresholds)
+        (by_bid, by_threshold), _ = slopes(own, bids[own], thresholds, queries.weights)
         by_rival = sum(
             jnp.where(rank_scores == level, slope, 0.0) for level, slope in zip(thresholds, by_threshold, strict=True)
         )
-        return (
-            jnp.zeros(bids.size + 1).at[queries.rivals].add(by_rival, mode="promise_in_bounds").at[own].add(by_bid)[:-1]
-        )
+        row = jnp.zeros(bids.size + 1).at[queries.rivals].add(by_rival, mode="promise_in_bounds")
+        return row.at[own].add(by_bid)[:-1]
 
     return _by_advertiser(one, economy, bids, queries)
 
 
 def curves(
-    features: Features, economy: Economy, bids: Array, queries: Queries, tried: Float[Array, "advertiser bid"]
+    has_reserve: bool, economy: Economy, bids: Array, queries: Queries, tried: Float[Array, "advertiser bid"]
 ) -> tuple[Float[Array, "advertiser bid"], Float[Array, "advertiser bid"]]:
     """Clicks and spend per entered query and unit of clickability, at each `tried` bid while rivals keep to `bids`."""
     steps = economy.steps
@@ -152,7 +145,7 @@ def curves(
             needed = (prices - bid) / spread
             passes, pays = lift * _normal_cdf(tilt - needed), price_lift * _normal_cdf(tilt - spread - needed)
             spend = (this[0] + following[0]) * pays + steps.own[:, None] * jnp.exp(bid) * passes
-            if features.has_reserve:
+            if has_reserve:
                 # With a score so high that matching the rival costs less than the reserve, the reserve is paid.
                 for (amount, price), weight in ((this, steps.passed), (following, -steps.spared)):
                     floored = jnp.maximum(needed, (price - economy.reserve) / spread)

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.stats import chi2
+from numpy.polynomial.hermite_e import hermevander
+from scipy.special import factorial, ndtri
+from scipy.stats import chi2, norm
 
 from structural.auctions.sealed.data import BidData
 from structural.auctions.sealed.entry import Entry, refuse_unequal_competition
@@ -14,14 +16,27 @@ from structural.results.result import Finding
 # Hundreds of comparisons are made, and a false alarm on sound data should be rare.
 _Z_LIMIT = 4.75
 _MIN_CORRELATION = 0.05
+_MEHLER_TERMS = 40
 
 
 @dataclass(frozen=True)
 class Dependence:
-    """What bids' ranks go with. `inflation` is the factor that correlation within auctions puts on variances."""
+    """What bids' ranks go with. A bid has `rivals` on average, whose ranks have this `correlation` with its own."""
 
-    inflation: float
+    correlation: float
+    rivals: float
     findings: tuple[Finding, ...]
+
+    def covariance(self, ranks: np.ndarray) -> np.ndarray:
+        """Of the shares of bids below these ranks, times the number of bids.
+
+        Independent bids give a Brownian bridge. Correlation, taken to be a normal copula's and expanded by Mehler's
+        formula, adds only smooth terms: it blurs where the bids lie, but hardly how dense they are.
+        """
+        scores, orders = ndtri(ranks), np.arange(1, _MEHLER_TERMS + 1)
+        terms = norm.pdf(scores)[:, None] * hermevander(scores, _MEHLER_TERMS - 1)
+        weights = (2 * np.sin(np.pi * self.correlation / 6)) ** orders / factorial(orders)
+        return np.minimum.outer(ranks, ranks) - np.outer(ranks, ranks) + self.rivals * (terms * weights) @ terms.T
 
 
 def dependence(sample: Sample, cells: list[Histogram], data: BidData) -> Dependence:
@@ -33,14 +48,13 @@ def dependence(sample: Sample, cells: list[Histogram], data: BidData) -> Depende
     findings = _count_findings(sample, cells, owner, score, data) + _spread_findings(sample, cells, owner, score)
     if abs(correlation) < max(_MIN_CORRELATION, _Z_LIMIT * np.sqrt(2 / pairs)):
         message = f"Bids in the same auction are not notably correlated (rank correlation {correlation:.2f})."
-        return Dependence(1.0, (Finding(message), *findings))
+        return Dependence(0.0, 0.0, (Finding(message), *findings))
     message = (
         f"Bids in the same auction are correlated (rank correlation {correlation:.2f}), which independent private "
         "values rule out. Bidders probably know something about the item that the covariates omit, and then their "
         "margins are overstated. Add covariates=, with amounts in logs."
     )
-    inflation = 1 + max(correlation, 0.0) * pairs / owner.size
-    return Dependence(inflation, (Finding(message, problem=True), *findings))
+    return Dependence(max(correlation, 0.0), pairs / owner.size, (Finding(message, problem=True), *findings))
 
 
 def _correlation_within(cells: list[Histogram], feature: np.ndarray, score: np.ndarray) -> float:

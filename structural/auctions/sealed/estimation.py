@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from structural.auctions.posteriors import draw_posterior, split_sites
 from structural.auctions.sealed.checks import dependence, equilibrium_findings, misfit_finding
 from structural.auctions.sealed.data import BidData
 from structural.auctions.sealed.fits import FirstPriceFit
 from structural.auctions.sealed.histograms import histograms, resampled_ranks
 from structural.auctions.sealed.inversion import BidQuantiles, implied_values
 from structural.auctions.sealed.kernel import smooth_bids
-from structural.auctions.sealed.pilot import Pilot, fit_pilot, split_sites
+from structural.auctions.sealed.pilot import Pilot, fit_pilot
 from structural.auctions.sealed.ranks import INNER_RANKS, RANKS
 from structural.auctions.sealed.sample import prepare
 from structural.auctions.sealed.sieve import Bidding, first_price_model, site_shapes, value_curve
@@ -20,10 +21,8 @@ from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.chains import Posterior
 from structural.inference.estimates import Estimates, Variable
 from structural.inference.fits import posterior_findings
-from structural.inference.nuts import sample_nuts
 from structural.inference.program import Program
 from structural.inference.settings import Settings
-from structural.inference.svi import fit_svi
 from structural.numerics.interpolation import node_weights
 from structural.numerics.memory import require_memory
 from structural.numerics.precision import to_device
@@ -57,7 +56,7 @@ class Estimation:
         self.findings += [*self.dependence.findings, *self._reserve_findings()]
 
     def pilot(self) -> Pilot:
-        return fit_pilot(self.sample, self.cells, self.entries, self.dependence.inflation, self.model.priors or {})
+        return fit_pilot(self.sample, self.cells, self.entries, self.dependence, self.model.priors or {})
 
     def by_kernel(self, settings: Settings, bandwidth: float | None) -> FirstPriceFit:
         quantiles = smooth_bids(self.cells, self.resampled, bandwidth)
@@ -66,11 +65,7 @@ class Estimation:
     def by_sieve(self, settings: Settings) -> FirstPriceFit:
         pilot, sample = self.pilot(), self.sample
         arrays = to_device(pilot.data)
-        program = Program.of(first_price_model, arrays)
-        if settings.method == "mcmc":
-            posterior = sample_nuts(program, arrays, settings, pilot.guess)
-        else:
-            posterior = fit_svi(program, arrays, settings, pilot.guess.mean, np.linalg.norm(pilot.guess.root, axis=1))
+        posterior = draw_posterior(Program.of(first_price_model, arrays), arrays, settings, pilot.guess)
         self.findings.append(misfit_finding(pilot.misfit, pilot.freedom))
         positions = posterior.positions.reshape(self.draws, -1)
         positions = np.vstack([positions.mean(axis=0), positions])

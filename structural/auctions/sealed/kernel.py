@@ -1,19 +1,26 @@
 """The nonparametric estimate of the bid distribution.
 
-The gaps between order statistics measure one over the density. Their logs are smoothed against the logit of the rank
-by local polynomials, so no bid is trimmed: a support that ends sharply and a thinning tail are both straight lines.
+The gaps between order statistics measure one over the density. Their logs are smoothed against the normal score of the
+rank by local polynomials, so no bid is trimmed: a support that ends sharply is a flat line, and a thinning tail a
+gentle curve.
 """
 
 import numpy as np
-from scipy.special import digamma, logit, polygamma
+from scipy.special import digamma, ndtri, polygamma, softmax
 
 from structural.auctions.sealed.histograms import Histogram
 from structural.auctions.sealed.inversion import BidQuantiles
 from structural.auctions.sealed.ranks import RANKS
 from structural.numerics.interpolation import interpolate_rows
-from structural.numerics.local_polynomials import best_bandwidth, smoother
+from structural.numerics.local_polynomials import smoother
 
-_BANDWIDTHS = np.geomspace(0.15, 12, 12)
+_BANDWIDTHS = np.geomspace(0.1, 7.5, 12)
+# Mallows' own penalty of 2 too often picks a window that follows the noise, and the worst fits come from those.
+_PENALTY = 3.0
+# A quadratic needs a wider window than a line does for the same variance.
+_QUADRATIC = 1.3
+# The slope in the outer bins is mostly noise, so only this share of it is carried beyond them.
+_CARRIED = 0.5
 
 
 def smooth_bids(cells: list[Histogram], resampled: list[np.ndarray], bandwidth: float | None) -> BidQuantiles:
@@ -37,21 +44,28 @@ def _slopes(cell: Histogram, resampled: np.ndarray, bandwidth: float | None) -> 
     observed = log_widths - digamma(counts) + np.log(cell.bids.size + 1)
     precision = 1 / polygamma(1, counts)
     middles = (cell.ranks[1:] + cell.ranks[:-1]) / 2
-    if bandwidth is None:
-        candidates = _BANDWIDTHS[:, None] * _widening(middles)
-        bandwidth = _BANDWIDTHS[best_bandwidth(logit(middles), observed, precision, candidates)]
+    scores = ndtri(middles)
     # One degree more than the bandwidth was chosen for removes the leading bias, which the bootstrap cannot see.
-    # Past the outer bins the fit goes on in a straight line, as far as the most extreme bid.
+    bandwidth = bandwidth or _QUADRATIC * _linear_bandwidth(middles, observed, precision)
     inside = np.clip(RANKS, middles[0], middles[-1])
-    weights = smoother(logit(inside), logit(middles), precision, bandwidth * _widening(inside), 2)
+    width = bandwidth * _widening(inside)
+    weights = smoother(ndtri(inside), scores, precision, width, 2)
+    # Past the outer bins the fit goes on in a straight line, as far as the most extreme bid. A slope is carried no
+    # further than the width of the window that measured it.
     beyond = np.clip(RANKS, 1 / (cell.bids.size + 1), cell.bids.size / (cell.bids.size + 1))
-    # A slope is carried no further than the width of the window that measured it.
-    window = np.maximum(1.5 * bandwidth * _widening(inside), np.abs(logit(beyond) - logit(inside)))
-    far, near = (smoother(logit(at), logit(middles), precision, window, 1) for at in (beyond, inside))
-    weights += far - near
+    window = np.maximum(1.5 * width, np.abs(ndtri(beyond) - ndtri(inside)))
+    far, near = (smoother(ndtri(at), scores, precision, window, 1) for at in (beyond, inside))
+    weights += _CARRIED * (far - near)
     return np.exp(np.vstack([observed, log_widths - np.log(np.diff(resampled, axis=1))]) @ weights.T)
 
 
+def _linear_bandwidth(ranks: np.ndarray, observed: np.ndarray, precision: np.ndarray) -> float:
+    """The mean of the candidates, weighted by their local linear fits' Cp. The best one alone is far more erratic."""
+    weights = smoother(ndtri(ranks), ndtri(ranks), precision, _BANDWIDTHS[:, None] * _widening(ranks), 1)
+    risk = (observed - weights @ observed) ** 2 @ precision + _PENALTY * np.trace(weights, axis1=1, axis2=2)
+    return float(np.exp(softmax(-risk / 4) @ np.log(_BANDWIDTHS)))
+
+
 def _widening(ranks: np.ndarray) -> np.ndarray:
-    """Bids are sparse in the tails of the logit scale, so the window widens there."""
+    """Bids are sparse in the tails of the normal scores, so the window widens there."""
     return (4 * ranks * (1 - ranks)) ** -0.3

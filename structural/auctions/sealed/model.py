@@ -82,8 +82,8 @@ class FirstPrice:
             data: The bids.
             method: `"mcmc"` or `"svi"` for the NumPyro model, or `"gpv"` for the nonparametric inversion. Its
                 intervals come from `chains * draws` bootstrap samples of whole auctions, 400 unless given.
-            bandwidth: For `"gpv"`: the kernel's width at the median, in logits of the bid's rank. Left out, it is
-                chosen by Mallows' Cp.
+            bandwidth: For `"gpv"`: the kernel's width at the median, in normal scores of the bid's rank. Left out, it
+                is chosen by Mallows' Cp.
             **options: See `Settings`.
         """
         require_one_of("method", method, ("mcmc", "svi", "gpv"))

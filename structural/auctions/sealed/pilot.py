@@ -12,7 +12,9 @@ import numpy as np
 import numpyro.distributions as dist
 from scipy.linalg import solve_triangular
 
+from structural.auctions.posteriors import split_sites
 from structural.auctions.priors import rough_moments
+from structural.auctions.sealed.checks import Dependence
 from structural.auctions.sealed.entry import Entry
 from structural.auctions.sealed.histograms import MAX_EDGES, Histogram
 from structural.auctions.sealed.ranks import SEGMENTS
@@ -35,16 +37,10 @@ class Pilot:
     freedom: float
 
 
-def split_sites(vector: np.ndarray, shapes: Mapping[str, tuple[int, int]]) -> dict[str, np.ndarray]:
-    parts = np.split(vector, np.cumsum([math.prod(shape) for shape in shapes.values()])[:-1], axis=-1)
-    return {name: part.reshape(vector.shape[:-1] + shapes[name]) for name, part in zip(shapes, parts, strict=True)}
-
-
 def fit_pilot(
-    sample: Sample, cells: list[Histogram], entries: list[Entry], inflation: float, replaced: Mapping[str, Any]
+    sample: Sample, cells: list[Histogram], entries: list[Entry], dependence: Dependence, replaced: Mapping[str, Any]
 ) -> Pilot:
-    """`inflation` is the factor by which correlation within auctions raises the variance of the order statistics."""
-    problem = _Problem(sample, cells, entries, inflation, replaced)
+    problem = _Problem(sample, cells, entries, dependence, replaced)
     vector = problem.mean.copy()
     for iteration in range(_ITERATIONS):
         information, gradient = problem.normal_equations(vector)
@@ -68,10 +64,14 @@ class _Problem:
         sample: Sample,
         cells: list[Histogram],
         entries: list[Entry],
-        inflation: float,
+        dependence: Dependence,
         replaced: Mapping[str, Any],
     ) -> None:
-        self.cells, self.inflation, self.replaced = cells, inflation, replaced
+        self.cells, self.replaced = cells, replaced
+        self.whitening = [
+            np.linalg.inv(np.linalg.cholesky(dependence.covariance(cell.ranks) / (cell.bids.size + 2)))
+            for cell in cells
+        ]
         self.groups, self.group = np.unique(sample.cells[:, 1], return_inverse=True)
         self.shapes = site_shapes(self.groups.size, len(cells))
         self.places = split_sites(np.arange(sum(map(math.prod, self.shapes.values()))), self.shapes)
@@ -115,15 +115,11 @@ class _Problem:
         )
 
     def _whiten(self) -> None:
-        """Order statistics, divided by the bid's slope, are a Brownian bridge, whose innovations are independent."""
+        """Order statistics, divided by the bid's slope, vary as their ranks do."""
         table = np.zeros((len(self.cells), MAX_EDGES, SEGMENTS + 2))
-        for rows, cell, bidding, slopes in zip(table, self.cells, self.bidding, self.slopes, strict=True):
-            bridge = np.column_stack([cell.bids[cell.edges], bidding.bids]) / slopes[:, None]
-            before = np.append(0.0, cell.ranks[:-1])
-            carried = (1 - cell.ranks) / (1 - before)
-            bridge[1:] -= carried[1:, None] * bridge[:-1]
-            variance = self.inflation * (cell.ranks - before) * carried / (cell.bids.size + 2)
-            rows[: cell.edges.size] = bridge / np.sqrt(variance)[:, None]
+        for index, cell in enumerate(self.cells):
+            columns = np.column_stack([cell.bids[cell.edges], self.bidding[index].bids])
+            table[index, : cell.edges.size] = (self.whitening[index] / self.slopes[index]) @ columns
         self.observed, self.design = table[..., 0], table[..., 1:]
 
     def curve(self, vector: np.ndarray) -> np.ndarray:

@@ -22,8 +22,8 @@ def second_price_outcomes(
     `W dF`, `v W dF` and `(1 - F) W dv`, times the size of the group. Every count must be positive.
     """
     draws, groups = excluded.shape
-    # A few reserves become nodes, which makes them exact. Many are interpolated.
-    exact = np.clip(reserves, values.min(), values.max()) if reserves.size <= 4 else reserves[:0]
+    # Reserves become nodes, which makes them exact, unless that would more than double the work.
+    exact = np.clip(reserves, values.min(), values.max()) if reserves.size <= values[0].size else reserves[:0]
     nodes = np.sort(np.hstack([values.reshape(draws, -1), np.broadcast_to(exact, (draws, exact.size))]), axis=1)
     ranks = full_ranks(excluded)
     below = np.stack([interpolate_rows(nodes, values[:, group], ranks[:, group]) for group in range(groups)])
