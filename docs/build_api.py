@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import structural
-from structural import choice, inference
+from structural import bandits, choice, inference
 from structural.results.checks import PredictiveCheck
 from structural.results.estimate import Estimate
 from structural.results.result import Diagnostics, Result
@@ -26,7 +26,7 @@ TOP_LEVEL = [
 ]
 PACKAGES = [
     *("choice", "shopping", "markets", "dynamic", "auctions", "counterfactual", "demand"),
-    *("causal", "forests", "policy", "scores", "datasets"),
+    *("causal", "forests", "policy", "bandits", "scores", "datasets"),
 ]
 
 
@@ -56,7 +56,7 @@ RETURNED = (Result, choice.ChoiceData, Table, Diagnostics, Exception)
 # Public to the package's other layers, but not to users.
 INTERNAL = re.compile(
     r"_.*|apply|of|title|locate.*|per_case|varies_within_case|case_labels|with_columns|ownership|known_costs|"
-    r"of_types|averaged|with_model|headline|tables"
+    r"of_types|averaged|with_model|headline|tables|parts|wrote|combined|layout"
 )
 
 
@@ -81,7 +81,8 @@ def prose(value: Any) -> str:
 
 
 def entry(value: Any) -> list[str]:
-    constructed = not (isinstance(value, type) and (issubclass(value, RETURNED) or inspect.isabstract(value)))
+    returned = isinstance(value, type) and issubclass(value, RETURNED) and bandits.Agent not in value.__mro__[1:]
+    constructed = not (returned or inspect.isabstract(value))
     constructed = constructed and not getattr(value, "_is_protocol", False)
     lines = [f"### {value.__name__}"]
     if constructed:

@@ -8,6 +8,7 @@ from structural.errors import ConvergenceError, DataError, StructuralWarning
 if TYPE_CHECKING:
     from structural import (
         auctions,
+        bandits,
         causal,
         choice,
         counterfactual,
@@ -30,6 +31,7 @@ __all__ = [
     "DataError",
     "StructuralWarning",
     "auctions",
+    "bandits",
     "causal",
     "choice",
     "counterfactual",

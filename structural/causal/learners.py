@@ -1,8 +1,8 @@
 """Predictions of one column from the covariates, each made without the row's own data."""
 
-import dataclasses
 import inspect
 import itertools
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +12,13 @@ from scipy.special import expit, logit
 from structural.causal.labels import for_learning, with_label_means, without_labels
 from structural.errors import DataError, listing, require_one_of, show
 from structural.forests.training import out_of_bag_means
-from structural.numerics.cross_fitted import fit_folds
+from structural.numerics.cross_fitted import FoldFits, fit_folds
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 from structural.scores import require_variation
 from structural.tables.sample import Sample, Treatment
 
 LEARNERS = ("auto", "forest", "lasso", "linear", "logit")
-_HINT = "the index common to all arms"
 _BENT, _CROSSED, _KNOTS = 20, 10, (0.2, 0.4, 0.6, 0.8)
 _FOREST_TREES, _CORRECTING_TREES, _ROWS_FOR_TREES = 500, 100, 100
 _NEVER = 1e-12
@@ -46,7 +45,7 @@ def is_binary(values: np.ndarray) -> bool:
 def indicator_matrix(sample: Sample) -> tuple[np.ndarray, list[str]]:
     """The covariates, with categorical ones written out."""
     width = len(sample.covariates.names) + sum(map(len, sample.covariates.levels.values()))
-    remedy = "Group the rare labels of categorical covariates, or use learner='forest'."
+    remedy = "Group the rare labels of categorical covariates."
     require_memory(4 * len(sample) * width, f"{width:,} columns of {len(sample):,} rows", remedy)
     if not sample.covariates.levels:
         return sample.features, list(sample.covariates.names)
@@ -66,7 +65,7 @@ def check_shock(name: str, values: np.ndarray, shock: np.ndarray) -> Finding:
     )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class CrossFitter:
     """One sample and one split of it."""
 
@@ -88,7 +87,7 @@ class CrossFitter:
     ) -> np.ndarray:
         """The target's mean given the covariates, learned from the rows `among`. For 0/1 targets, a probability.
 
-        A lasso or a forest takes `hint` as one more covariate.
+        A lasso takes `hint` as one more covariate, and a forest learns what a regression on it leaves.
         """
         weights = self.sample.weights if among is None else self.sample.weights * among
         learned = target[weights > 0]
@@ -97,9 +96,9 @@ class CrossFitter:
         binary = is_binary(learned)
         if not isinstance(learner, str):
             return self._with_estimator(learner, target, weights, binary)
-        if learner == "forest":
-            return self._forest(target, weights, _FOREST_TREES, hint)
-        features = self._features(learner, target, weights)
+        if learner == "forest" and hint is None:
+            return self._forest(target, weights, _FOREST_TREES)
+        features = self.matrix[:, :0] if learner == "forest" else self._features(learner, target, weights)
         features = features if hint is None else np.c_[features, hint]
         if learner in ("linear", "logit") and features.shape[1] > len(learned) / 2:
             raise DataError(
@@ -108,8 +107,9 @@ class CrossFitter:
             )
         fits = fit_folds(features, target, weights, self.folds, logistic=binary, lasso=learner in _LASSOS)
         index = fits.held_out(features, self.folds)
-        if learner == "auto" and len(learned) >= _ROWS_FOR_TREES:
-            index = self._corrected(index, target, weights, binary)
+        if learner == "forest" or (learner == "auto" and len(learned) >= _ROWS_FOR_TREES):
+            trees = _FOREST_TREES if learner == "forest" else _CORRECTING_TREES
+            index = self._corrected(index, target, weights, binary, trees)
         return expit(index) if binary else index
 
     def residual(self, learner: Any, target: np.ndarray) -> np.ndarray:
@@ -154,21 +154,21 @@ class CrossFitter:
         features, weights = self._features(learner, target, self.sample.weights), self.sample.weights
         columns = np.c_[features, arms.indicators[:, 1:]]
         fits = fit_folds(columns, target, weights, self.folds, logistic=is_binary(target), lasso=True)
-        return fits._replace(slopes=fits.slopes[: features.shape[1]]).held_out(features, self.folds)
+        # Each fold's own intercept would give away the mean of the rows that it left out.
+        slopes = fits.slopes[: features.shape[1]]
+        return FoldFits(-features.mean(axis=0) @ slopes, slopes).held_out(features, self.folds)
 
-    def _forest(
-        self, target: np.ndarray, weights: np.ndarray, trees: int, hint: np.ndarray | None = None
+    def _forest(self, target: np.ndarray, weights: np.ndarray, trees: int) -> np.ndarray:
+        return out_of_bag_means(
+            self._learning_sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress
+        )
+
+    def _corrected(
+        self, index: np.ndarray, target: np.ndarray, weights: np.ndarray, binary: bool, trees: int
     ) -> np.ndarray:
-        sample = self._learning_sample
-        if hint is not None:
-            covariates = dataclasses.replace(sample.covariates, names=(*sample.covariates.names, _HINT))
-            sample = dataclasses.replace(sample, covariates=covariates, features=np.c_[sample.features, hint])
-        return out_of_bag_means(sample, target, weights > 0, trees=trees, seed=self.seed, progress=self.progress)
-
-    def _corrected(self, index: np.ndarray, target: np.ndarray, weights: np.ndarray, binary: bool) -> np.ndarray:
         """Add as much of a forest of the residuals as lowers the held-out loss, which may be none."""
         mean = expit(index) if binary else index
-        correction = self._forest(target - mean, weights, _CORRECTING_TREES)
+        correction = self._forest(target - mean, weights, trees)
         if not binary:
             step = weights @ (correction * (target - mean)) / max(weights @ correction**2, 1e-300)
             return index + np.clip(step, 0, 2) * correction

@@ -29,7 +29,8 @@ def rules_for(setting: Setting, plan: Plan, parameters: Any) -> Rules:
     if not (has_prices := getattr(demand, "has_prices", True)) and prices_move:
         raise DataError("The model has no price. Name it with price= in the data, and use it in the formula.")
     surplus = "formula" if hasattr(demand, "surplus") and getattr(demand, "has_surplus", True) else None
-    return Rules(source, sets_prices, surplus or ("area" if has_prices and plan.only_prices_change else None))
+    has_area = has_prices and (plan.only_prices_change or hasattr(demand, "surplus_change"))
+    return Rules(source, sets_prices, surplus or ("area" if has_area else None))
 
 
 def run(

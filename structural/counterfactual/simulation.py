@@ -89,7 +89,10 @@ def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arr
         return (carry[1], prices), (by_item, overall | checks)
 
     (before, after), (by_item, overall) = jax.lax.scan(step, (baseline.market.prices,) * 2, inputs.economies)
-    if rules.surplus == "area":
+    if rules.surplus == "area" and hasattr(demand, "surplus_change"):
+        old, new = baseline.market.replace(prices=before), changed.market.replace(prices=after)
+        overall["area"] = new.size * (new.weights @ demand.surplus_change(parameters, old, new))
+    elif rules.surplus == "area":
         overall["area"] = _area(demand, parameters, changed.market, before, after)
     return by_item, overall, {}
 
@@ -122,4 +125,10 @@ def _area(demand: Any, parameters: Any, market: Market, before: Array, after: Ar
         bought = demand.quantities(parameters, market.replace(prices=before + along * (after - before)))
         return market.weights @ jnp.where(market.available, bought * (after - before), 0.0).sum(axis=1)
 
-    return -market.size * (jax.lax.map(spending_change, (_NODES + 1) / 2) @ _WEIGHTS) / 2
+    # Nearly all the area of a very large change lies near the lower price, so the nodes follow the price's logarithm.
+    growth = jnp.where(market.available & (before > 0) & (after > 0), jnp.log(after / before), 0.0).ravel()
+    rate = growth[jnp.abs(growth).argmax()]
+    rate = jnp.where(jnp.abs(rate) < 1e-6, 1e-6, rate)
+    grown = rate * (_NODES + 1) / 2
+    along, weights = jnp.expm1(grown) / jnp.expm1(rate), _WEIGHTS / 2 * rate * jnp.exp(grown) / jnp.expm1(rate)
+    return -market.size * (jax.lax.map(spending_change, along) @ weights)

@@ -4,6 +4,13 @@ from structural.datasets.buses import rust_buses, simulate_buses
 from structural.datasets.designs import simulate_ad_positions, simulate_airline, simulate_confounding
 from structural.datasets.heterogeneous import simulate_effects
 from structural.datasets.journey import complete_journey
+from structural.datasets.natural_experiments import (
+    simulate_cutoff,
+    simulate_factor_panel,
+    simulate_graph,
+    simulate_rollout,
+)
+from structural.datasets.policies import county_employment, proposition_99
 from structural.datasets.real import available, load
 from structural.datasets.sealed_bids import simulate_bids
 from structural.datasets.search_logs import simulate_search
@@ -16,7 +23,9 @@ __all__ = [
     "available",
     "coffee",
     "complete_journey",
+    "county_employment",
     "load",
+    "proposition_99",
     "rust_buses",
     "simulate_ad_positions",
     "simulate_airline",
@@ -24,8 +33,12 @@ __all__ = [
     "simulate_buses",
     "simulate_choices",
     "simulate_confounding",
+    "simulate_cutoff",
     "simulate_effects",
+    "simulate_factor_panel",
+    "simulate_graph",
     "simulate_markets",
+    "simulate_rollout",
     "simulate_search",
     "simulate_shopping",
 ]

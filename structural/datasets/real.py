@@ -19,6 +19,7 @@ class _Source(NamedTuple):
 
 _SCANNER = "Jain, Vilcassim and Chintagunta (1994)"
 _SIPP = "The 1991 Survey of Income and Program Participation; Abadie (2003)"
+_SENATE = "Cattaneo, Frandsen and Titiunik (2015)"
 _NEVO = "Nevo (2000), as distributed by Conlon and Gortmaker (2020)"
 _BLP = "Berry, Levinsohn and Pakes (1995), as distributed by Conlon and Gortmaker (2020)"
 _SOURCES = {
@@ -29,6 +30,7 @@ _SOURCES = {
     "travel_mode": _Source("AER", "TravelMode", "long; 210 trips by air, train, bus or car", "Greene (2003)"),
     "401k": _Source("wooldridge", "k401ksubs", "9,275 households' assets and 401(k) eligibility", _SIPP),
     "schooling": _Source("wooldridge", "card", "3,010 men's wages, schooling and nearness to college", "Card (1995)"),
+    "senate": _Source("stevedata", "CFT15", "1,390 US Senate races, and the vote six years on", _SENATE),
     "cereal": _Source("pyblp", "nevo_products", "artificial; shares of 24 cereals in 94 markets", _NEVO),
     "cereal_agents": _Source("pyblp", "nevo_agents", "artificial; 20 consumers in each of those markets", _NEVO),
     "automobiles": _Source("pyblp", "blp_products", "shares of 2,217 car models, 1971 to 1990", _BLP),

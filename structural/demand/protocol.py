@@ -18,6 +18,8 @@ class Demand(Protocol):
 
     - `surplus(parameters, market)`: money surplus per consumer, by type. Without it, the change in surplus is the
       area beside the demand curve, which is known when only prices change.
+    - `surplus_change(parameters, before, after)`: that area by type, from one market to another, for a demand that
+      also knows it when items come, go or change.
     - `price_jacobian(parameters, market, step)`: the slope of share `j` (row) as each type's price `k` moves by
       `step[type, k]`, where a closed form is faster than automatic differentiation.
     - `consumers(parameters, market)`: for a mixture of logits or nested logits, its `Consumers`. Every derivative

@@ -21,9 +21,3 @@ def smoother(
     # Where one point has all the weight, the ridge leaves that point's value instead of a singular system.
     gram += 1e-10 * gram[..., :1, :1] * np.diag(np.arange(degree + 1) > 0)
     return (np.linalg.inv(gram)[..., :1, :] @ weighted)[..., 0, :]
-
-
-def best_bandwidth(points: Points, values: Points, precision: Points, candidates: np.ndarray) -> int:
-    """The row of `candidates[bandwidth, point]` whose local linear fit has the least Mallows' Cp."""
-    weights = smoother(points, points, precision, candidates, 1)
-    return int(np.argmin((values - weights @ values) ** 2 @ precision + 2 * np.trace(weights, axis1=1, axis2=2)))

@@ -11,7 +11,18 @@ from numpyro.distributions import Distribution
 from numpyro.distributions.transforms import Transform
 
 # Importing a family marks its classes as storable.
-from structural import auctions, causal, choice, counterfactual, dynamic, forests, markets, policy, shopping  # noqa: F401
+from structural import (  # noqa: F401
+    auctions,
+    bandits,
+    causal,
+    choice,
+    counterfactual,
+    dynamic,
+    forests,
+    markets,
+    policy,
+    shopping,
+)
 from structural.errors import DataError
 from structural.results.table import Table
 from structural.storable import CLASSES, stored_name

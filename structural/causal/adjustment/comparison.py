@@ -15,6 +15,7 @@ from structural.errors import DataError, listing, require_count, require_one_of
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
 from structural.scores import ESTIMANDS, Average
+from structural.tables import logs
 from structural.tables.frames import as_frame
 from structural.tables.sample import Sample, Treatment, read_sample
 
@@ -75,12 +76,17 @@ class Comparison(NamedTuple):
                 )
 
     def thin(self, arms: Treatment) -> list[Finding]:
-        """Problems with arms that lie in few clusters, or that many labels of a covariate lack."""
+        """Problems with arms that a bandit chose, that lie in few clusters, or that many labels of a covariate lack."""
         if arms.arms is None:
             return []
         findings = (
             [] if self.estimand in ("slope", "overlap") else thin_labels(self.sample, arms.indicators, self.target)
         )
+        if arms.name == logs.ARM and logs.is_bandit_log(self.frame):
+            words = (
+                "These rows are a bandit's log, so this interval may be too narrow. Use aipw, which allows for that."
+            )
+            findings.append(Finding(words, True))
         if (fewest := self._counts(arms)[1].min()) < _FEW_UNITS:
             units = "rows" if self.sample.clusters is None else "clusters"
             findings.append(

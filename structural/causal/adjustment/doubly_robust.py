@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from structural import scores
+from structural.causal.adjustment.adaptive import adaptive_aipw, is_adaptive
 from structural.causal.adjustment.comparison import Comparison, inverse_weights
 from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.labels import lost_degrees
@@ -51,6 +52,8 @@ def aipw(
 ) -> AverageEffect:
     """Cross-fitted augmented inverse-propensity weighting: right if the outcome model or the propensity is.
 
+    A bandit's log is recognised, and gets adaptively weighted scores from its own propensities.
+
     Args:
         data: A pandas or polars data frame.
         outcome: A column of numbers, or of yes and no.
@@ -70,6 +73,9 @@ def aipw(
         progress: Whether long work shows a progress bar.
     """
     roles = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster, "weight": weight}
+    if is_adaptive(data, treatment):
+        del roles["treatment"]
+        return adaptive_aipw(data, estimand=estimand, control=control, missing=missing, **roles)
     comparison = Comparison.read(data, estimand, list(ESTIMANDS), missing=missing, control=control, **roles)
     comparison.require_arms("aipw" if estimand == "ate" else f"estimand={estimand!r}", binary=estimand != "ate")
     treatment_learner = second_learner(learner, treatment_learner)

@@ -1,6 +1,6 @@
 """One declaration for each family of models."""
 
-from structural.studies.families import auctions, causal, choice, dynamic, forests, markets, shopping
+from structural.studies.families import auctions, bandits, causal, choice, designs, dynamic, forests, markets, shopping
 
 FAMILIES = [
     choice.FAMILY,
@@ -13,4 +13,7 @@ FAMILIES = [
     causal.ADJUSTMENT,
     causal.INSTRUMENTS,
     causal.CURVES,
+    designs.FAMILY,
+    bandits.SIMULATIONS,
+    bandits.LOGS,
 ]
