@@ -37,6 +37,10 @@ def buses(known: bool) -> dynamic.BusEngine:
     return dynamic.BusEngine(increments=[0.39, 0.6, 0.01] if known else None)
 
 
+def patient(known: bool) -> dynamic.BusEngine:
+    return dynamic.BusEngine(discount_factor="estimate", increments=[0.39, 0.6, 0.01] if known else None)
+
+
 def mixture(known: bool) -> dynamic.DynamicChoice:
     return entry(known, types=2, varying=["fixed_cost"])
 
@@ -45,6 +49,7 @@ def mixture(known: bool) -> dynamic.DynamicChoice:
 DESIGNS = {
     "buses": (buses, BUS, 37, 117, ("mle", "ccp"), "replacement_cost", "replace"),
     "buses_mcmc": (buses, BUS, 37, 117, ("mcmc",), "replacement_cost", "replace"),
+    "patient": (patient, BUS | {"discount_factor": 0.99}, 100, 120, ("mle",), "replacement_cost", "replace"),
     "entry": (entry, ENTRY, 200, 10, ("mle", "ccp"), "entry_cost", "in"),
     "types": (mixture, TYPES, 300, 20, ("mle",), "entry_cost", "in"),
 }
@@ -62,7 +67,7 @@ def coverage(design: str, datasets: int) -> pd.DataFrame:
         data = dynamic.DecisionData(table, unit="unit", period="period", state=states, action="action")
         for method in methods:
             try:
-                fit = model(False).fit(data, method, seed=seed, draws=250, warmup=150, progress=False)
+                fit = model(False).fit(data, method, seed=seed, draws=500, warmup=150, progress=False)
             except ConvergenceError:
                 rows.append({"method": method, "fitted": False})
                 continue

@@ -82,10 +82,9 @@ def test_the_predictive_check_passes_two_types_and_fails_one(typed, typed_fit):
     assert "spread over units" in pooled.posterior_predictive(200).diagnostics()
 
 
-def test_types_that_are_alike_and_a_patience_near_one_are_flagged():
-    layout = Layout((("a", ()),), True, 2, ("a",))
-    draws = np.random.default_rng(0).normal([1.0, 1.1, 0.9, 0.5, 0.5], 0.1, (1, 500, 5))
-    found = identification_findings(layout, Estimates.from_draws(layout.variables, draws), "mle")
-    assert ["discount factor" in found[0].message, "apart" in found[1].message] == [True, True]
-    draws[..., 1:3] += [2.0, -0.4]
-    assert not identification_findings(layout, Estimates.from_draws(layout.variables, draws), "mle")
+def test_types_that_are_alike_are_flagged():
+    layout = Layout((("a", ()),), False, 2, ("a",))
+    draws = np.random.default_rng(0).normal([1.0, 1.1, 0.5, 0.5], 0.1, (1, 500, 4))
+    assert "apart" in identification_findings(layout, Estimates.from_draws(layout.variables, draws))[0].message
+    draws[..., 1] += 2.0
+    assert not identification_findings(layout, Estimates.from_draws(layout.variables, draws))

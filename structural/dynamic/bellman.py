@@ -5,6 +5,7 @@ Shocks are Gumbel with mean zero and scale one, so `V` carries no Euler constant
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -34,6 +35,13 @@ class Behaviour(NamedTuple):
     log_policy: Float[Array, "period action state"]
 
 
+class Root(NamedTuple):
+    """Relative values that solve the equation, and the factors of the last Newton step."""
+
+    values: States
+    factors: Any
+
+
 def respond(chain: Chain, agent: Agent, utility: Cells, future: States) -> tuple[States, Cells, Cells]:
     """Today's log-sum, choice probabilities and their logarithms, given tomorrow's values."""
     worth = utility + agent.discount * chain.expect(agent.moves, future)
@@ -44,20 +52,30 @@ def respond(chain: Chain, agent: Agent, utility: Cells, future: States) -> tuple
     return best + jnp.log(total), weights / total, (gaps - jnp.log(total)) * chain.available
 
 
-def solve(chain: Chain, agent: Agent, start: States) -> Behaviour:
-    """Optimal behaviour, or NaN if it was not found. `start` guesses the relative values, and only saves time."""
+def solve(chain: Chain, agent: Agent, start: States | Root) -> Behaviour:
+    """Optimal behaviour, or NaN if it was not found. `start` is the root, or a guess at its values."""
     if agent.terminal is not None:
         return _backwards(chain, agent, None)
-    values, system = _newton(chain, lax.stop_gradient(agent), lax.stop_gradient(start))
+    root = start if isinstance(start, Root) else find_root(chain, *lax.stop_gradient((agent, start)))
+    return _stationary(chain, agent, _implicit_values(chain, agent, root))
 
-    def excess(values: States) -> States:
-        return values + agent.discount * values[0] - respond(chain, agent, agent.utility, values)[0]
 
-    def solve_tangent(times: Any, right: States) -> States:
-        return lax.custom_linear_solve(times, right, lambda _, b: system.invert(b), lambda _, b: system.invert(b, True))
+@jax.custom_jvp
+def _implicit_values(chain: Chain, agent: Agent, root: Root) -> States:
+    """The root's values as a function of the agent. Derivatives of every order reuse the root's factors."""
+    return root.values
 
-    # The last Newton step factored the Jacobian at the root, and derivatives of every order reuse it.
-    return _stationary(chain, agent, lax.custom_root(excess, values, lambda _, root: root, solve_tangent))
+
+@_implicit_values.defjvp
+def _push(arguments: tuple[Chain, Agent, Root], tangents: tuple[Any, Agent, Any]) -> tuple[States, States]:
+    (chain, agent, root), values = arguments, _implicit_values(*arguments)
+
+    def side(agent: Agent) -> tuple[States, Cells]:
+        log_sum, policy, _ = respond(chain, agent, agent.utility, values)
+        return log_sum - agent.discount * values[0], policy
+
+    _, shift, policy = jax.jvp(side, (agent,), (tangents[1],), has_aux=True)
+    return values, System(chain, agent.moves, policy, agent.discount, root.factors).solve(shift)
 
 
 def improve(chain: Chain, agent: Agent, log_policy: Float[Array, "period action state"]) -> Behaviour:
@@ -74,8 +92,8 @@ def _stationary(chain: Chain, agent: Agent, values: States) -> Behaviour:
     return Behaviour(values[None], policy[None], log_policy[None])
 
 
-def _newton(chain: Chain, agent: Agent, start: States) -> tuple[States, System]:
-    """The equation is convex, so these steps are policy iteration and converge from any start."""
+def find_root(chain: Chain, agent: Agent, start: States) -> Root:
+    """The equation is convex, so Newton steps are policy iteration and converge from any start."""
     precision = 2000 * jnp.finfo(start.dtype).eps
 
     def step(carry: tuple[States, Any, Array, Any]) -> tuple[States, Any, Array, Any]:
@@ -84,13 +102,13 @@ def _newton(chain: Chain, agent: Agent, start: States) -> tuple[States, System]:
         shortfall = log_sum - agent.discount * values[0] - values
         system = System.of(chain, agent.moves, policy, agent.discount)
         error = jnp.sqrt(shortfall @ shortfall / (values.size + values @ values))
-        return values + system.invert(shortfall, tolerance=1e-4), (policy, system.factors), error, count + 1
+        return values + system.invert(shortfall, tolerance=1e-2), system.factors, error, count + 1
 
-    first = (start, (jnp.zeros_like(agent.utility), chain.blank_factors()), jnp.asarray(jnp.inf, start.dtype), 0)
-    values, (policy, factors), error, _ = lax.while_loop(
+    first = (start, chain.blank_factors(), jnp.asarray(jnp.inf, start.dtype), 0)
+    values, factors, error, _ = lax.while_loop(
         lambda carry: (carry[2] > precision) & (carry[3] < MAX_NEWTON_STEPS), step, first
     )
-    return jnp.where(error <= precision, values, jnp.nan), System(chain, agent.moves, policy, agent.discount, factors)
+    return Root(jnp.where(error <= precision, values, jnp.nan), factors)
 
 
 def _backwards(chain: Chain, agent: Agent, followed: Array | None) -> Behaviour:

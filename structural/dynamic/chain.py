@@ -4,6 +4,7 @@ With `P` the chain under a policy, that system is `B = I - discount * P + discou
 to the first state. Unlike `I - discount * P`, it stays well conditioned as the discount factor nears one.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -14,10 +15,11 @@ from jax.scipy.linalg import lu_factor, lu_solve
 from jaxtyping import Array, Bool, Float, Int
 
 from structural.dynamic.laws import Rows, entries_of
+from structural.numerics.aggregation import Aggregation
 from structural.numerics.envelope import Envelope, cheapest_ordering
 from structural.numerics.indexing import get
 from structural.numerics.memory import require_memory
-from structural.numerics.sweeps import Factors, Length, Sweeps, iterate, sum_by
+from structural.numerics.sweeps import Factors, Length, Operator, Sweeps, iterate, sum_by
 
 States = Float[Array, " state"]
 Cells = Float[Array, "action state"]
@@ -37,6 +39,7 @@ class Links(NamedTuple):
     cells: Int[Array, " link"]
     entries: Int[Array, " link"]
     solver: Envelope | Sweeps
+    coarse: Aggregation | None
 
 
 class Chain(NamedTuple):
@@ -105,9 +108,10 @@ class Chain(NamedTuple):
 
     def blank_factors(self) -> Any:
         """Zeros in the shape of a `System`'s factors, to start a loop with."""
-        if self.links is None:
+        if (links := self.links) is None:
             return jnp.zeros((self.size, self.size)), jnp.zeros(self.size, np.int32)
-        return Factors(jnp.zeros(len(self.links.solver.steps)), jnp.zeros(int(self.links.solver.size)))
+        solvers = (links.solver, links.coarse and links.coarse.envelope)
+        return tuple(own and Factors(jnp.zeros(len(own.steps)), jnp.zeros(int(own.size))) for own in solvers)
 
 
 class System(NamedTuple):
@@ -126,7 +130,7 @@ class System(NamedTuple):
             factors = lu_factor(jnp.eye(chain.size) - (weights[..., None] * get(fixed, chain.row_of)).sum(axis=0))
         else:
             entries = get(jnp.append(weights, 1.0), links.cells) * get(jnp.append(fixed, 1.0), links.entries)
-            factors = links.solver.factor(entries)
+            factors = links.solver.factor(entries), links.coarse and links.coarse.factor(entries)
         return cls(chain, moves, policy, discount, factors)
 
     def times(self, x: States, transposed: bool = False) -> States:
@@ -144,19 +148,30 @@ class System(NamedTuple):
 
     def invert(self, right: States, transposed: bool = False, tolerance: float = 1e-11) -> States:
         """`solve` with no derivatives. Only an iterative solver needs the `tolerance`."""
-        if self.chain.links is not None and isinstance(self.chain.links.solver, Sweeps):
-            return iterate(lambda x: self.times(x, transposed), lambda x: self._apply(x, transposed), right, tolerance)
-        # The factors are those of I - discount * P, whose eigenvector of ones makes the correction this short.
+        if (links := self.chain.links) is None or isinstance(links.solver, Envelope):
+            return self._relative(partial(self._apply, transposed=transposed), right, transposed)
+        times, sweep = (partial(method, transposed=transposed) for method in (self.times, self._apply))
+        if (coarse := links.coarse) is None:
+            return iterate(times, sweep, right, tolerance)
+
+        def two_levels(right: States) -> States:
+            smooth = self._relative(partial(coarse.solve, self.factors[1], transposed=transposed), right, transposed)
+            return smooth + sweep(right - times(smooth))
+
+        return iterate(times, two_levels, right, tolerance)
+
+    def _relative(self, invert: Operator, right: States, transposed: bool) -> States:
+        """From an inverse of `I - discount * P`, whose eigenvector of ones makes the correction this short."""
         if transposed:
-            return self._apply(right - (np.arange(right.size) == 0) * self.discount * right.sum(), True)
-        solution = self._apply(right, False)
+            return invert(right - (np.arange(right.size) == 0) * self.discount * right.sum())
+        solution = invert(right)
         return solution - self.discount * solution[0]
 
     def _apply(self, right: States, transposed: bool) -> States:
         if (links := self.chain.links) is None:
             return lu_solve(self.factors, right, trans=int(transposed))
         padded = lax.pad(right, np.zeros((), right.dtype), [(0, links.solver.size - right.size, 0)])
-        return self.factors.solve(links.solver.steps, padded, transposed=transposed)[: right.size]
+        return self.factors[0].solve(links.solver.steps, padded, transposed=transposed)[: right.size]
 
 
 def long_run(chain: Chain, moves: Array, policy: Cells, mass: States) -> States:
@@ -182,7 +197,7 @@ def _links(rows: Rows, available: np.ndarray) -> Links | None:
     cells = np.flatnonzero(available)
     states, used = cells % size, rows.row_of.flat[cells]
     users = np.bincount(used, minlength=lengths.size)
-    shared = (users - 1) * (lengths - 1) >= 8
+    shared = (users > 4) & ((users - 1) * (lengths - 1) >= 8)
     if 4 * np.where(shared, users + lengths, users * lengths).sum() > dense_cost:
         return None
     node_of, by_node = size + np.cumsum(shared) - 1, shared[used]
@@ -202,8 +217,11 @@ def _links(rows: Rows, available: np.ndarray) -> Links | None:
     natural = np.argsort(np.append(np.arange(size), last_user[shared]), kind="stable")
     ordering = cheapest_ordering(origins, ends, natural)
     direct_cost = ordering.operations if ordering.entries <= _MAX_ENVELOPE else np.inf
-    if dense_cost < min(direct_cost, _ITERATIVE_COST * origins.size):
+    # Exact factors make a fit's many derivatives cheap. The largest models are mostly just solved, so that counts less.
+    iterative_cost = _ITERATIVE_COST * min(origins.size, 100_000 + origins.size / 5)
+    if dense_cost < min(direct_cost, iterative_cost):
         return None
-    is_direct = direct_cost <= _ITERATIVE_COST * origins.size
-    solver = Envelope.of(ordering, origins, ends) if is_direct else Sweeps.of(natural, origins, ends)
-    return Links._make([link_cells, link_entries, solver])
+    if direct_cost <= iterative_cost:
+        return Links._make([link_cells, link_entries, Envelope.of(ordering, origins, ends), None])
+    levels = Sweeps.of(natural, origins, ends), Aggregation.of(natural.size, origins, ends)
+    return Links._make([link_cells, link_entries, *levels])

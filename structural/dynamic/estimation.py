@@ -1,6 +1,7 @@
 """Hand a dynamic model to the inference engine: nested fixed point, pseudo-likelihood, or posterior."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from scipy.special import logit
 
 from structural.dynamic.first_stage import FirstStage
 from structural.dynamic.objective import Criterion, Given, Objective, constrain
-from structural.dynamic.parameters import DISCOUNT, SHARES, Layout, Priors, Values, flatten, sample_parameters
+from structural.dynamic.parameters import SHARES, Layout, Priors, Values, flatten, sample_parameters
 from structural.dynamic.program import ModelData, dynamic_model
+from structural.dynamic.ridge import along_ridge, ceiling, set_apart
 from structural.dynamic.specification import Tally
 from structural.dynamic.starts import first_point
 from structural.errors import ConvergenceError, DataError, listing, require_count, require_one_of
@@ -23,7 +25,7 @@ from structural.inference.covariance import covariance_of, first_stage_covarianc
 from structural.inference.estimates import Estimates
 from structural.inference.fits import posterior_findings
 from structural.inference.mle import Optimum, maximize_likelihood
-from structural.inference.nuts import sample_nuts
+from structural.inference.nuts import Nuts
 from structural.inference.program import Program
 from structural.inference.settings import METHODS, Settings
 from structural.inference.starts import Gaussian
@@ -87,11 +89,12 @@ def by_likelihood(data: ModelData, tally: Tally, settings: DynamicSettings, star
     given = Given(log_policy=None if stage is None else np.stack([stage.as_policy(stage.log_policy)] * len(data.start)))
     if settings.likelihood != "full" and evidence.size:
         data, given = data._replace(priors=priors._replace(sticks=None)), given._replace(moves=evidence.frequencies)
-    objective = Objective(Criterion(Program.of(sample_parameters, data.priors)), data, tally, given)
     values_at = _constrainer(prior, priors, 1 + prior.size + count)
+    objective = Objective(Criterion(Program.of(sample_parameters, data.priors)), data, tally, given)
 
     point, findings = first_point(objective, start, settings)
     optimum = _maximum(objective, point, settings) if stage is None else _iterate(objective, stage, point, settings)
+    optimum = set_apart(optimum)
     covariance, inverse, notes = _covariances(objective, optimum, settings)
     point = np.append(optimum.maximum.point, [] if given.moves is None else logit(evidence.fractions))
     reference = values_at(point[None]) if specification.layout.types > 1 else {}
@@ -101,26 +104,30 @@ def by_likelihood(data: ModelData, tally: Tally, settings: DynamicSettings, star
         return flatten(values, specification.variables)
 
     rng = np.random.default_rng(settings.seed)
-    draws = asymptotic_draws(point, covariance, count, rng).reshape(settings.chains, settings.kept, -1)
-    estimates = Estimates.from_optimum(specification.variables, report, point, covariance, draws)
-    model_based = report(asymptotic_draws(point, inverse, count, rng))
-    return Estimation(estimates, [*optimum.findings, *findings, *notes], optimum.maximum.value, {}, model_based)
+    drawn = [asymptotic_draws(point, own, count, rng) for own in (covariance, inverse)]
+    if specification.layout.estimates_discount:
+        drawn = along_ridge(objective, optimum.maximum, drawn, inverse, settings.progress)
+    draws, at_top = drawn[0].reshape(settings.chains, settings.kept, -1), bool(optimum.maximum.at_bound.any())
+    estimates = Estimates.from_optimum(specification.variables, report, point, covariance, draws, on_boundary=at_top)
+    return Estimation(estimates, [*optimum.findings, *findings, *notes], optimum.maximum.value, {}, report(drawn[1]))
 
 
 def by_posterior(data: ModelData, tally: Tally, settings: Settings, start: Mapping[str, Any]) -> Estimation:
     specification, prior = tally.specification, Program.of(sample_parameters, data.priors)
     require_room_for_draws(settings, prior.size)
-    objective = Objective(Criterion(prior, with_prior=True), data, tally, Given())
     values_at = _constrainer(prior, data.priors, settings.chains * settings.kept)
+    program, sampler = Program(dynamic_model, prior.sites), None
+    if settings.method == "mcmc":
+        sampler = Nuts(program, data, settings, whitened=True, borrows_slope=True, scalar=data.is_small)
+    objective = Objective(Criterion(prior, with_prior=True), data, tally, Given())
     point, findings = first_point(objective, start, settings)
     with progress_bar("Finding the mode", None, settings.progress) as bar:
         mode = maximize(objective.curvature, point, max_iterations=200, on_iteration=bar.update)
-    root = inverse_root(mode.information)
-    program, data = Program(dynamic_model, prior.sites), jax.device_put(objective.data)
-    if settings.method == "svi":
+    root, data = inverse_root(mode.information), jax.device_put(objective.data)
+    if sampler is None:
         posterior = fit_svi(program, data, settings, mode.point, np.linalg.norm(root, axis=1))
     else:
-        posterior = sample_nuts(program, data, settings, Gaussian(mode.point, root))
+        posterior = sampler.sample(data, Gaussian(mode.point, root), slope=objective.slope)
     values = values_at(posterior.positions.reshape(-1, prior.size))
     values = specification.layout.sorted_types(values, values_at(mode.point[None]), may_switch=True)
     draws = flatten(values, specification.variables).reshape(settings.chains, settings.kept, -1)
@@ -130,16 +137,9 @@ def by_posterior(data: ModelData, tally: Tally, settings: Settings, start: Mappi
     )
 
 
-def identification_findings(layout: Layout, estimates: Estimates, method: str) -> list[Finding]:
+def identification_findings(layout: Layout, estimates: Estimates) -> list[Finding]:
     """Weak identification that leaves the Hessian regular, but the intervals unreliable."""
     draws, problems = estimates.split(estimates.draws.reshape(-1, estimates.estimate.size)), []
-    if layout.estimates_discount and method not in ("mcmc", "svi"):
-        estimate, error = (estimates.split(part)[DISCOUNT] for part in (estimates.estimate, estimates.std_error))
-        if (np.minimum(estimate, 1 - estimate) < 3 * error).any():
-            problems.append(
-                "The discount factor is within three standard errors of 0 or 1, where its interval and those of the "
-                "other parameters can miss. Fix it, or use method='mcmc'."
-            )
     for pair in itertools.combinations(range(layout.types), 2):
         gaps = np.hstack(
             [np.diff(draws[name][:, pair], axis=1).reshape(len(draws[name]), -1) for name in layout.varying]
@@ -153,7 +153,7 @@ def identification_findings(layout: Layout, estimates: Estimates, method: str) -
 
 def _constrainer(prior: Program, priors: Priors, rows: int) -> Callable[[np.ndarray], Values]:
     """A function from up to `rows` unconstrained vectors to their values. It compiles while the search runs."""
-    program = compiled(_constrain_rows, prior, np.zeros((rows, prior.size)), priors)
+    program = compiled(_constrain_rows, prior, np.zeros((rows, prior.size)), priors, scalar=True)
 
     def values_at(positions: np.ndarray) -> Values:
         values = to_numpy(program(np.resize(positions, (rows, prior.size)), priors))
@@ -168,7 +168,7 @@ def _constrain_rows(prior: Program, positions: Any, priors: Priors) -> Values:
 
 def _maximum(objective: Objective, start: np.ndarray, settings: Settings) -> Optimum:
     """The checked maximum, with its derivatives taken at the point itself and not one step short of it."""
-    optimum = maximize_likelihood(objective, start, objective.criterion.prior.names, settings)
+    optimum = maximize_likelihood(objective, start, objective.criterion.prior.names, settings, upper=ceiling(objective))
     value, _, information = objective.curvature(optimum.maximum.point)
     maximum = dataclasses.replace(optimum.maximum, value=value, information=information)
     return dataclasses.replace(optimum, maximum=maximum, products=objective.latest_products())
@@ -200,12 +200,13 @@ def _take_policy_steps(
 
     Returns the estimates, the steps taken, and how many standard errors one more would move them.
     """
-    best, last = maximize(objective.curvature, point), settings.steps or _MAX_POLICY_STEPS
+    climb = functools.partial(maximize, objective.curvature, upper=ceiling(objective))
+    best, last = climb(point), settings.steps or _MAX_POLICY_STEPS
     with progress_bar("Policy steps", settings.steps, settings.progress) as bar:
         for steps in range(1, last + 1):
             followed = objective.given
             objective.given = followed._replace(log_policy=objective.evaluate(best.point).behaviour)
-            after = maximize(objective.curvature, best.point)
+            after = climb(best.point)
             shift = after.point - best.point
             moved = float(np.sqrt(abs(shift @ after.information @ shift)))
             if steps == last or not after.converged or (settings.steps is None and moved < _SETTLED[settings.method]):

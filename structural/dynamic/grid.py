@@ -121,10 +121,13 @@ class Grid:
             column, values = panel.states[name], self.variables[variable]
             found = find(column.labels.to_numpy(), values)
             if (found < 0).any():
+                from_one = np.array_equal(values, np.arange(values.size)) and 0 not in found
                 raise DataError(
                     f"Column {column.name!r} is off the grid in {panel.locate((found < 0)[column.codes])}: it holds "
                     f"{listing(column.labels[found < 0], 3)}, and the model's {len(values):,} values run from "
                     f"{listing(values[:1])} to {listing(values[-1:])}. Round or cap the column, or widen states=."
+                    + " If it counts from 1, subtract 1."
+                    * from_one
                 )
             states += (found * self.stride(variable)).astype(np.int32)[column.codes]
         return states

@@ -80,7 +80,7 @@ class DynamicModel(ABC):
         parts = (everything.draws, everything.estimate, everything.std_error, everything.normal)
         shown = Estimates(tuple(specification.layout.variables), *(part[..., :rows] for part in parts))
         point = specification.completed(everything.split(everything.estimate[None]))
-        findings = (*found.findings, *identification_findings(specification.layout, shown, method))
+        findings = (*found.findings, *identification_findings(specification.layout, shown))
         common = (settings, shown, found.log_likelihood, found.statistics, findings)
         own = (specification, tally.moves.panel, everything, found.model_based)
         fit = DynamicFit(*common, *own, *self._identity(arrays.payoffs, specification, point))
@@ -141,6 +141,7 @@ class DynamicModel(ABC):
         model = self.general(panel := panel_of(data))
         specification, tally = model.specify(panel)
         assert tally is not None
+        tally.require_counted_from_zero()
         tally.require_possible()
         layout = specification.layout
         priors = Priors.of(layout, model.all_priors, specification.discount, specification.evidence)

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from numpyro import handlers
 from numpyro.distributions import biject_to
 
+from structural.dynamic import bellman
 from structural.dynamic.parameters import (
     DISCOUNT,
     MOVES,
@@ -21,7 +22,7 @@ from structural.dynamic.parameters import (
     require_discount,
     sample_parameters,
 )
-from structural.dynamic.program import Histories, ModelData, behave, choice_terms, respond_to
+from structural.dynamic.program import Histories, ModelData, behave, choice_terms, for_each_type
 from structural.dynamic.specification import Tally
 from structural.errors import ConvergenceError
 from structural.inference.program import Program
@@ -71,14 +72,21 @@ class Objective:
         self.criterion, self.data, self.tally, self.given = criterion, data, tally, given
         self.units = tally.units
         self.sample = Sample(clusters=np.arange(tally.units), clustered_by=tally.moves.panel.unit.name)
-        self._program = compiled(_derivatives, criterion, np.zeros(size), data, given)
+        arguments, self._roots = (criterion, np.zeros(size), data, given), None
+        # As a program of its own, the search for the fixed point compiles while the derivatives are traced.
+        if given.log_policy is None and tally.specification.periods is None:
+            self._roots = compiled(_roots, *arguments, scalar=data.is_small)
+        start = data.start if self._roots is None else self._roots.output
+        self._program = compiled(_derivatives, *arguments, start, scalar=data.is_small)
         observed, sticks = data.observed, data.priors.sticks
         counts = observed.present if isinstance(observed, Histories) else observed
         self._counts = np.append(np.asarray(counts), [] if sticks is None else np.asarray(sticks.counts))
         self.latest: Derivatives
 
     def evaluate(self, point: np.ndarray) -> Derivatives:
-        found = jax.tree.map(np.asarray, self._program(point, self.data, self.given))
+        arguments = (point, self.data, self.given)
+        start = self.data.start if self._roots is None else self._roots(*arguments)
+        found = jax.tree.map(np.asarray, self._program(*arguments, start))
         # A parameter that moves values but no choice, such as a constant in every utility, has slopes that are only
         # rounding error. Left in, they would pass for information.
         idle = np.abs(found.scores).max(axis=1) < 1e-10 * np.abs(found.value_slopes).reshape(point.size, -1).max(axis=1)
@@ -168,13 +176,24 @@ def constrain(prior: Program, vector: Array, priors: Priors) -> Values:
     return handlers.substitute(sample_parameters, substitute_fn=on_support)(priors)
 
 
-def _derivatives(criterion: Criterion, vector: Array, data: ModelData, given: Given) -> Derivatives:
+def _values(criterion: Criterion, vector: Array, data: ModelData, given: Given) -> Values:
+    return constrain(criterion.prior, vector, data.priors) | ({} if given.moves is None else {MOVES: given.moves})
+
+
+def _roots(criterion: Criterion, vector: Array, data: ModelData, given: Given) -> bellman.Root:
+    values = _values(criterion, vector, data, given)
+    return for_each_type(bellman.find_root, data.payoffs, data.chain, values, data.start)
+
+
+def _derivatives(criterion: Criterion, vector: Array, data: ModelData, given: Given, start: Any) -> Derivatives:
+    # Traced once as a whole, it is differentiated sooner than call by call.
+    @jax.jit
     def total(vector: Array, given: Given) -> tuple[Array, tuple[Array, Any]]:
-        values = constrain(criterion.prior, vector, data.priors) | ({} if given.moves is None else {MOVES: given.moves})
+        values = _values(criterion, vector, data, given)
         if given.log_policy is None:
-            behaviour = behave(data.payoffs, data.chain, values, data.start)
+            behaviour = behave(data.payoffs, data.chain, values, start)
         else:
-            behaviour = respond_to(data.payoffs, data.chain, values, given.log_policy)
+            behaviour = for_each_type(bellman.improve, data.payoffs, data.chain, values, given.log_policy)
         terms, counts = choice_terms(data, values, behaviour)
         if (sticks := data.priors.sticks) is not None:
             terms, counts = jnp.append(terms, sticks.log_events(values[MOVES])), jnp.append(counts, sticks.counts)

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import numpyro
 import numpyro.distributions as dist
 from jaxtyping import Array
+from scipy.special import betaln
 
 from structural.dynamic.evidence import Evidence, Sticks
 from structural.errors import DataError, listing, require_count, suggestion
@@ -107,7 +109,7 @@ class Layout:
 
 
 class Priors(NamedTuple):
-    """`fractions` holds the Beta parameters that make the estimated transition probabilities Dirichlet."""
+    """`fractions` holds the arguments of `_Beta` that make the estimated transition probabilities Dirichlet."""
 
     layout: Layout
     by_name: dict[str, Any]
@@ -129,7 +131,22 @@ class Priors(NamedTuple):
                     f"The prior of {MOVES!r} must be a Dirichlet over {evidence.groups.size} moves: {moves}."
                 )
         fractions = np.stack([weights, evidence.rest(weights)])[:, evidence.later > 0]
+        fractions = np.vstack([fractions, betaln(*fractions)])
         return cls(layout, by_name, np.float64(discount), evidence.sticks if evidence.size else None, fractions)
+
+
+class _Beta(dist.Beta):
+    """A Beta whose constant is known. NumPyro's own density would be a fifth of all that a fit compiles."""
+
+    pytree_data_fields = ("log_constant",)
+
+    def __init__(self, taken: Any, left: Any, log_constant: Any) -> None:
+        self.log_constant = log_constant
+        super().__init__(taken, left, validate_args=False)
+
+    def log_prob(self, value: Any) -> Array:
+        powers = (self.concentration1 - 1) * jnp.log(value) + (self.concentration0 - 1) * jnp.log1p(-value)
+        return powers - self.log_constant
 
 
 def sample_parameters(priors: Priors) -> Values:
@@ -144,7 +161,7 @@ def sample_parameters(priors: Priors) -> Values:
         values[variable.name] = numpyro.sample(variable.name, prior.to_event())
     if priors.sticks is None:
         return values | {MOVES: np.ones(1)}
-    fractions: Array = numpyro.sample("transition_fractions", dist.Beta(*priors.fractions).to_event())
+    fractions: Array = numpyro.sample("transition_fractions", _Beta(*priors.fractions).to_event())
     return values | {MOVES: numpyro.deterministic(MOVES, priors.sticks.probabilities(fractions))}
 
 

@@ -1,6 +1,7 @@
 """The likelihood and the NumPyro model. Both see the panel only as counts."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,25 +46,27 @@ class ModelData(NamedTuple):
     observed: Float[Array, "period action state"] | Histories
     start: Float[Array, "type state"]
 
+    @property
+    def is_small(self) -> bool:
+        """Whether a fit will spend longer compiling than vector instructions would save."""
+        dense = self.chain.size**2 * (self.chain.links is None)
+        return dense + self.start.size + sum(leaf.size for leaf in jax.tree.leaves(self.observed)) < 10_000
 
-def behave(payoffs: Payoffs, chain: Chain, values: Values, start: Array) -> bellman.Behaviour:
+
+def for_each_type(solver: Callable[..., Any], payoffs: Payoffs, chain: Chain, values: Values, given: Any) -> Any:
+    """`solver(chain, agent, given[type])` for each type, stacked."""
+    moves = chain.moves(values[MOVES])
+
+    def one_type(kind: Array) -> Any:
+        own = jax.tree.map(lambda leaf: jnp.asarray(leaf)[kind], given)
+        return solver(chain, payoffs.agent(values, kind, chain.available, moves), own)
+
+    return payoffs.over_types(one_type)
+
+
+def behave(payoffs: Payoffs, chain: Chain, values: Values, start: Array | bellman.Root) -> bellman.Behaviour:
     """Each type's optimal behaviour."""
-    moves = chain.moves(values[MOVES])
-
-    def solve(kind: Array) -> bellman.Behaviour:
-        return bellman.solve(chain, payoffs.agent(values, kind, chain.available, moves), jnp.asarray(start)[kind])
-
-    return payoffs.over_types(solve)
-
-
-def respond_to(payoffs: Payoffs, chain: Chain, values: Values, log_policy: Array) -> bellman.Behaviour:
-    """Each type's best response to its own future play."""
-    moves = chain.moves(values[MOVES])
-
-    def improve(kind: Array) -> bellman.Behaviour:
-        return bellman.improve(chain, payoffs.agent(values, kind, chain.available, moves), log_policy[kind])
-
-    return payoffs.over_types(improve)
+    return for_each_type(bellman.solve, payoffs, chain, values, start)
 
 
 def by_type_and_unit(

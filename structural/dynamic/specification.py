@@ -20,6 +20,9 @@ from structural.inference.estimates import Variable
 from structural.numerics.memory import require_memory
 from structural.storable import storable
 
+# Data that the model did produce reach these odds against it less than once in as many samples.
+_DECISIVE_ODDS = 1000
+
 
 @storable
 @dataclass(frozen=True, eq=False)
@@ -130,6 +133,28 @@ class Tally:
                 f"The action {listing(never)} is never taken in column {column!r}{skipped}, so the data put no limit "
                 "on how bad it is. Remove it from the model, or add data in which it is taken."
             )
+
+    def require_counted_from_zero(self) -> None:
+        """Refuse a variable that never shows its 0, if its moves are far likelier with one taken off every value."""
+        grid, (panel, states, _) = self.specification.grid, self.moves
+        for name, values in grid.variables.items():
+            if not np.array_equal(values, np.arange(values.size)) or grid.positions[name][states].min() == 0:
+                continue
+            if self._log_chance(states - grid.stride(name)) - self._log_chance(states) > np.log(_DECISIVE_ODDS):
+                raise DataError(
+                    f"Column {panel.states[grid.columns_in(panel)[name]].name!r} seems to count from 1, and the model "
+                    "counts from 0: it is never 0, and its moves fit the transitions far better with 1 taken off. "
+                    "Subtract 1 from it. If it is right, the transitions are not: check where a reset leads."
+                )
+
+    def _log_chance(self, states: np.ndarray) -> float:
+        """Of the moves, had the rows been in these `states`. An impossible move counts as a very rare one."""
+        specification, rows = self.specification, self.specification.rows
+        shape, moved = (rows.starts.size - 1, specification.grid.size), ~self.moves.panel.is_first
+        chances = rows.probabilities(specification.evidence.frequencies)
+        origins = self.moves._replace(states=states).previous(rows.row_of)[moved]
+        seen = sparse.csr_array((np.ones(origins.size), (origins, states[moved])), shape)
+        return float((seen * (1e6 * sparse.csr_array((chances, (rows.owners, rows.targets)), shape)).log1p()).sum())
 
     def require_possible(self) -> None:
         rows, (panel, states, _) = self.specification.rows, self.moves

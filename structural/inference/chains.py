@@ -38,8 +38,8 @@ class Chains:
     Each state carries its own random key, so neither threads nor the length of a call change the draws.
     """
 
-    def __init__(self, transition: Transition, static: Hashable, like: Any, shared: Any) -> None:
-        self._advance = compiled(_advance, (transition, static), like, shared, 1)
+    def __init__(self, transition: Transition, static: Hashable, like: Any, shared: Any, scalar: bool = False) -> None:
+        self._advance = compiled(_advance, (transition, static), like, shared, 1, scalar=scalar)
         self._steps = 1
         self.states: list[Any] = []
 

@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from numpyro.infer.hmc import hmc
+from numpyro.infer.util import ParamInfo
 
 from structural.inference.chains import Chains, Posterior, require_room_for_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
 from structural.inference.starts import Gaussian, finite_start, trusted_laplace
 from structural.numerics.compilation import compiled
+from structural.numerics.maximize import Slope
 from structural.numerics.precision import to_device
 from structural.numerics.threads import progress_bar
 
@@ -27,31 +29,63 @@ def sample_nuts(program: Program, data: Any, settings: Settings, guess: Gaussian
     With a `guess` the chains start within it. Otherwise they start far apart, so that R-hat can reveal other modes.
     """
     require_room_for_draws(settings, program.size)
-    scattered = guess is None
-    guess = guess or trusted_laplace(program, data, settings)
-    kernel = _kernel(program, settings.warmup, settings.target_accept, guess is None and program.size <= _MAX_DENSE)
-    shared = (data, None if guess is None else to_device((guess.mean, guess.root)))
-    start = compiled(_Kernel.start, kernel, np.zeros(2, np.uint32), np.zeros(program.size), shared)
-    chains = Chains(_Kernel.step, kernel, start.output, shared)
+    own = guess or trusted_laplace(program, data, settings)
+    return Nuts(program, data, settings, whitened=own is not None).sample(data, own, scattered=guess is None)
 
-    for rng in np.random.default_rng(settings.seed).spawn(settings.chains):
-        key = rng.integers(2**32, size=2, dtype=np.uint32)
 
-        def is_finite(position: np.ndarray, key: np.ndarray = key) -> bool:
-            state = start(key, position, shared)
-            return bool(np.isfinite(state.potential_energy) and np.isfinite(state.z_grad).all())
+class Nuts:
+    """A sampler that compiles in the background, so that its guess can be found meanwhile.
 
-        first = rng.uniform(-2, 2, program.size)
-        if scattered and guess is not None:
-            first = np.linalg.solve(guess.root, first - guess.mean)
-        chains.states.append(start(key, finite_start(is_finite, first, rng), shared))
+    With `borrows_slope`, `sample` is given a guess and the log-density's slope, so starting compiles no model.
+    """
 
-    with progress_bar("MCMC", settings.chains * (settings.warmup + settings.kept), settings.progress) as bar:
-        chains.run(settings.warmup, shared, bar, keep=False)
-        posterior = chains.sample(settings, shared, bar)
-    if guess is None:
-        return posterior
-    return dataclasses.replace(posterior, positions=guess.mean + posterior.positions @ guess.root.T)
+    def __init__(
+        self,
+        program: Program,
+        data: Any,
+        settings: Settings,
+        *,
+        whitened: bool,
+        borrows_slope: bool = False,
+        scalar: bool = False,
+    ) -> None:
+        self._size, self._settings, vector = program.size, settings, np.zeros(program.size)
+        kernel = _kernel(program, settings.warmup, settings.target_accept, not whitened and program.size <= _MAX_DENSE)
+        shared = (data, (vector, np.zeros((program.size, program.size))) if whitened else None)
+        first = ParamInfo(vector, *((np.zeros(()), vector) if borrows_slope else (None, None)))
+        self._start = compiled(_Kernel.start, kernel, np.zeros(2, np.uint32), first, shared, scalar=scalar)
+        self._chains = Chains(_Kernel.step, kernel, self._start.output, shared, scalar)
+
+    def sample(
+        self, data: Any, guess: Gaussian | None, *, scattered: bool = False, slope: Slope | None = None
+    ) -> Posterior:
+        settings, chains = self._settings, self._chains
+        shared = (data, None if guess is None else to_device((guess.mean, guess.root)))
+
+        def start(key: np.ndarray, position: np.ndarray) -> Any:
+            if slope is None or guess is None:
+                return self._start(key, ParamInfo(position, None, None), shared)
+            value, gradient = slope(guess.mean + guess.root @ position)
+            return self._start(key, ParamInfo(position, np.asarray(-value), -gradient @ guess.root), shared)
+
+        for rng in np.random.default_rng(settings.seed).spawn(settings.chains):
+            key = rng.integers(2**32, size=2, dtype=np.uint32)
+
+            def is_finite(position: np.ndarray, key: np.ndarray = key) -> bool:
+                state = start(key, position)
+                return bool(np.isfinite(state.potential_energy) and np.isfinite(state.z_grad).all())
+
+            first = rng.uniform(-2, 2, self._size)
+            if scattered and guess is not None:
+                first = np.linalg.solve(guess.root, first - guess.mean)
+            chains.states.append(start(key, finite_start(is_finite, first, rng)))
+
+        with progress_bar("MCMC", settings.chains * (settings.warmup + settings.kept), settings.progress) as bar:
+            chains.run(settings.warmup, shared, bar, keep=False)
+            posterior = chains.sample(settings, shared, bar)
+        if guess is None:
+            return posterior
+        return dataclasses.replace(posterior, positions=guess.mean + posterior.positions @ guess.root.T)
 
 
 class _Kernel:
@@ -68,8 +102,8 @@ class _Kernel:
             start, num_warmup=warmup, target_accept_prob=target_accept, dense_mass=dense, trajectory_length=None
         )
 
-    def start(self, key: Any, position: Any, shared: Any) -> Any:
-        state = self._start(position, model_args=shared, rng_key=jax.random.wrap_key_data(key, impl="threefry2x32"))
+    def start(self, key: Any, first: ParamInfo, shared: Any) -> Any:
+        state = self._start(first, model_args=shared, rng_key=jax.random.wrap_key_data(key, impl="threefry2x32"))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), state)
 
     def step(self, state: Any, shared: Any) -> tuple[Any, dict[str, Any]]:

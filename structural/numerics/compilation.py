@@ -1,9 +1,11 @@
 """Compile each program once per shape, in the background."""
 
 import functools
+import gc
 import hashlib
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +18,17 @@ from structural.numerics.precision import in_float64
 # On a CPU, XLA hands reductions to a library that is two to six times slower on arrays as small as ours, and that
 # has leaked memory in long chains. An unknown option is an error, so it is passed only to releases known to have it.
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
+# XLA compiles a kernel for every few operations. Scalar kernels, and sums left in one piece, take a third less time.
+_SCALAR = {"xla_cpu_prefer_vector_width": 64, "xla_disable_hlo_passes": "tree_reduction_rewriter"}
 
 
 class Compiled:
     """A traced function whose compilation runs in the background. Safe to call from any thread."""
 
-    def __init__(self, lowered: jax.stages.Lowered) -> None:
+    def __init__(self, lowered: jax.stages.Lowered, scalar: bool = False) -> None:
         self.output = lowered.out_info
-        pool = ThreadPoolExecutor(1)
-        self._executable = pool.submit(in_float64(lowered.compile), _OPTIONS if jax.default_backend() == "cpu" else {})
+        pool, options = ThreadPoolExecutor(1), _OPTIONS | (_SCALAR if scalar else {})
+        self._executable = pool.submit(in_float64(lowered.compile), options if jax.default_backend() == "cpu" else {})
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
@@ -34,17 +38,35 @@ class Compiled:
         return self._executable.result()(*arguments)
 
 
-def compiled(function: Callable[..., Any], static: Hashable, *arguments: Any) -> Compiled:
-    """`function(static, *arguments)` as a program of `arguments`, reused for any arrays of their shapes."""
+def compiled(function: Callable[..., Any], static: Hashable, *arguments: Any, scalar: bool = False) -> Compiled:
+    """`function(static, *arguments)` as a program of `arguments`, reused for any arrays of their shapes.
+
+    A `scalar` program compiles sooner, and suits short arrays and loops that vector instructions would not help.
+    """
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", None) or np.result_type(leaf)) for leaf in leaves)
-    return _compile(function, static, structure, shapes)
+    return _compile(function, static, structure, shapes, scalar)
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(function: Callable[..., Any], static: Hashable, structure: Any, shapes: tuple[Any, ...]) -> Compiled:
+def _compile(
+    function: Callable[..., Any], static: Hashable, structure: Any, shapes: tuple[Any, ...], scalar: bool
+) -> Compiled:
     arguments = structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in shapes])
-    return Compiled(jax.jit(functools.partial(function, static)).lower(*arguments))
+    with _collector_paused():
+        return Compiled(jax.jit(functools.partial(function, static)).lower(*arguments), scalar)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes enough objects to set off a collection of everything imported, which takes a fifth of a second."""
+    was_running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_running:
+            gc.enable()
 
 
 @dataclass(frozen=True)

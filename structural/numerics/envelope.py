@@ -47,11 +47,17 @@ class Ordering(NamedTuple):
         return float(lower @ upper) + 4.0 * self.entries
 
 
-def cheapest_ordering(rows: np.ndarray, columns: np.ndarray, natural: np.ndarray) -> Ordering:
-    """The better of the `natural` order and reverse Cuthill-McKee, each with the most connected nodes moved last."""
-    size = natural.size
+def uncrowded_graph(size: int, rows: np.ndarray, columns: np.ndarray) -> tuple[sparse.csr_array, np.ndarray]:
+    """The links that touch none of the most connected nodes, and a mask of those nodes."""
     degree = np.bincount(rows, minlength=size) + np.bincount(columns, minlength=size)
     crowded = degree > 5 * degree.mean()
+    kept = ~(crowded[rows] | crowded[columns])
+    return sparse.csr_array((np.ones(kept.sum(), bool), (rows[kept], columns[kept])), (size, size)), crowded
+
+
+def cheapest_ordering(rows: np.ndarray, columns: np.ndarray, natural: np.ndarray) -> Ordering:
+    """The better of the `natural` order and reverse Cuthill-McKee, each with the most connected nodes moved last."""
+    graph, crowded = uncrowded_graph(natural.size, rows, columns)
 
     def crowded_last(order: np.ndarray) -> Ordering:
         return Ordering.of(order[np.argsort(crowded[order], kind="stable")], rows, columns)
@@ -59,8 +65,6 @@ def cheapest_ordering(rows: np.ndarray, columns: np.ndarray, natural: np.ndarray
     best = crowded_last(natural)
     if best.operations < 20 * rows.size:
         return best
-    kept = ~(crowded[rows] | crowded[columns])
-    graph = sparse.csr_array((np.ones(kept.sum(), bool), (rows[kept], columns[kept])), (size, size))
     others = (crowded_last(reverse_cuthill_mckee(graph)), Ordering.of(natural, rows, columns))
     return min(best, *others, key=lambda ordering: ordering.operations)
 
