@@ -360,6 +360,19 @@ def test_a_users_own_demand_gets_the_textbook_merger():
         assert summary.loc[("consumer_surplus", "all"), "change"] == pytest.approx(-area, rel=1e-5)
 
 
+def test_the_area_of_a_very_large_price_rise_is_all_counted():
+    class Exponential:
+        def quantities(self, parameters, market):
+            return jnp.exp(parameters["level"] - market.prices)
+
+    def model(sales):
+        numpyro.sample("sales", dist.Normal(numpyro.sample("level", dist.Normal(0, 100)), 1), obs=sales)
+
+    fit, market = structural.fit(model, 1 + jnp.linspace(-1, 1, 101), "mle"), cf.Market(["x"], [1.0])
+    summary = at_point(fit, cf.PriceChange(to={"x": 1000}), demand=Exponential(), at=market).summary()
+    assert summary.loc[("consumer_surplus", "all"), "change"] == pytest.approx(-1, rel=1e-3)
+
+
 def test_one_market_does_not_depend_on_how_a_dummy_is_written(yogurt):
     fits = [choice.Logit(f"price + {term}").fit(yogurt, "mle") for term in ("feat", "I(feat > 0)")]
     rises = [at_point(fit, cf.Merger("A", "B"), supply=SUPPLY, outside_share=0.5).summary()["change"] for fit in fits]

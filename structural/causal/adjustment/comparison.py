@@ -84,7 +84,7 @@ class Comparison(NamedTuple):
         )
         if arms.name == logs.ARM and logs.is_bandit_log(self.frame):
             words = (
-                "These rows are a bandit's log, so this interval may be too narrow. Use aipw, which allows for that."
+                "These rows are a bandit's log, so this interval may be too narrow. Use aipw instead."
             )
             findings.append(Finding(words, True))
         if (fewest := self._counts(arms)[1].min()) < _FEW_UNITS:
