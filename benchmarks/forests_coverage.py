@@ -54,11 +54,25 @@ def clustered(seed: int) -> Trials:
     table["y"] += rng.normal(size=50)[cluster] + table["w"] * rng.normal(size=50)[cluster]
     fit = forests.CausalForest(TREES).fit(table.assign(cluster=cluster), cluster="cluster", **ROLES)
     yield "ate", fit.average_effect(), 0, 0.0
+    table["w"] = rng.permutation(np.arange(50) % 2)[cluster]
+    table["y"] = table["x0"] + table["w"] + rng.normal(size=50)[cluster] + rng.standard_normal(ROWS)
+    fit = forests.CausalForest(TREES).fit(table.assign(cluster=cluster), cluster="cluster", **ROLES)
+    yield "ate of treating whole clusters", fit.average_effect(), 0, 1.0
 
 
 def continuous(seed: int) -> Trials:
     fit = forests.CausalForest(TREES).fit(simulate_effects("continuous", seed=seed), **ROLES)
     yield "ate", fit.average_effect(), 0, population("continuous")["effect"].mean()
+
+
+def uneven_dose(seed: int) -> Trials:
+    """A price that varies four times as widely where its effect is a third as large."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.standard_normal((ROWS, 10))).add_prefix("x")
+    effect, spread = np.where(table["x0"] > 0, [[-1.0], [2.0]], [[-3.0], [0.5]])
+    price = 10 + spread * rng.standard_normal(ROWS)
+    fit = forests.CausalForest(TREES).fit(table.assign(w=price, y=effect * price + rng.standard_normal(ROWS)), **ROLES)
+    yield "ate", fit.average_effect(), 0, -2.0
 
 
 def linear(seed: int) -> Trials:
@@ -74,7 +88,8 @@ def linear(seed: int) -> Trials:
 
 def arms(seed: int) -> Trials:
     fit = forests.CausalForest(TREES).fit(simulate_effects("arms", seed=seed), **ROLES)
-    yield "ate of b", fit.average_effect(), 0, 0.0
+    for row, arm in enumerate("bc"):
+        yield f"ate of {arm}", fit.average_effect(), row, 0.0
 
 
 def instrument(seed: int) -> Trials:
@@ -84,7 +99,10 @@ def instrument(seed: int) -> Trials:
     yield from policy_trial(fit, "instrument", 1.0)
 
 
-CASES = {case.__name__: case for case in (confounded, no_effect, clustered, continuous, linear, arms, instrument)}
+CASES = {
+    case.__name__: case
+    for case in (confounded, no_effect, clustered, continuous, uneven_dose, linear, arms, instrument)
+}
 
 
 def main() -> None:

@@ -3,9 +3,7 @@
     python benchmarks/forests_speed.py --rscript PATH [--cases small medium large] [--only grf|structural]
 
 A fit includes its nuisance forests, and out-of-bag effects with their intervals. Prediction is for 10,000 new rows,
-with intervals. Where a case names fewer than 2,000 trees, its times are scaled to 2,000: in proportion, though ours
-then
-count the compilation several times over.
+with intervals. Where grf grows fewer than 2,000 trees, its times are scaled to 2,000 in proportion.
 """
 
 import argparse
@@ -21,15 +19,10 @@ import pandas as pd
 from harness import in_fresh_process, measure
 
 TREES, NEW_ROWS = 2000, 10_000
-# name: rows, features, grf's trees, our trees
-FORESTS = {
-    "small": (2000, 10, 2000, 2000),
-    "medium": (20_000, 20, 400, 2000),
-    "large": (200_000, 20, 64, 400),
-    "million": (1_000_000, 20, 0, 20),
-}
+# name: rows, features, grf's trees
+FORESTS = {"small": (2000, 10, 2000), "medium": (20_000, 20, 400), "large": (200_000, 20, 64)}
 # name: rows, features, depth
-POLICIES = {"depth2": (10_000, 10, 2), "depth3": (300, 5, 3), "depth3-large": (2000, 10, 3)}
+POLICIES = {"depth2": (10_000, 10, 2), "depth3": (300, 5, 3)}
 
 
 def tables(case: str) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -49,9 +42,8 @@ def policy_scores(rows: int, features: int) -> tuple[pd.DataFrame, pd.DataFrame]
 
 def time_forest(case: str) -> None:
     from structural.forests import CausalForest
-    from structural.forests.grove import block_size
 
-    (train, test), model = tables(case), CausalForest(FORESTS[case][3])
+    (train, test), model = tables(case), CausalForest(TREES)
 
     def run() -> dict[str, float]:
         began = time.perf_counter()
@@ -60,14 +52,7 @@ def time_forest(case: str) -> None:
         fitted = time.perf_counter()
         error = fit.predict(test, progress=False)["estimate"] - test["effect"]
         seconds.append((fitted - began, time.perf_counter() - fitted))
-        # Nodes, six float32 means in each leaf, and each core's leaves for a block of rows.
-        tree_bytes = 16 * fit.trees.sizes.mean() + 4 * block_size(fit._grove.rows) * os.cpu_count()
-        return {
-            "gb_for_more_trees": (TREES - model.trees) * tree_bytes / 1e9,
-            "fit": seconds[0][0],
-            "predict": seconds[0][1],
-            "rmse": float(np.sqrt((error**2).mean())),
-        }
+        return {"fit": seconds[0][0], "predict": seconds[0][1], "rmse": float(np.sqrt((error**2).mean()))}
 
     seconds: list[tuple[float, float]] = []
     measure(run, repeat=case in ("small", "medium"))
@@ -83,12 +68,9 @@ def time_policy(case: str) -> None:
 def ours(case: str) -> dict[str, float]:
     found = in_fresh_process(__file__, "--run", case, runs=3 if case in ("small", "depth2", "depth3") else 1)
     if case in FORESTS:
-        scale, first = TREES / FORESTS[case][3], found.pop("first")
+        first = found.pop("first")
         if "repeat" in found:
             found["repeat"] -= first - found["fit"]
-        # Helper forests never have under 50 trees, so a smaller run measures memory alone.
-        scale = scale if FORESTS[case][3] >= 200 else 1
-        found |= {"fit": found["fit"] * scale, "predict": found["predict"] * scale}
     return found
 
 
@@ -116,7 +98,7 @@ def main() -> None:
         return (time_forest if options.run in FORESTS else time_policy)(options.run)
     for case in options.cases:
         results = {} if options.only == "grf" else {"structural": ours(case)}
-        if options.only != "structural" and case in FORESTS and FORESTS[case][2]:
+        if options.only != "structural" and case in FORESTS:
             results["grf"] = grf(case, options.rscript)
         for name, found in results.items():
             print(f"{case:13}{name:11}", *(f"{key} {value:.9g}" for key, value in found.items()), sep="  ")

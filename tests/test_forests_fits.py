@@ -194,6 +194,28 @@ def test_linear_confounding_in_several_covariates_leaves_no_bias(data):
     assert fit.calibration().p_value > 0.05
 
 
+def test_a_dose_whose_variance_jumps_with_its_effect_leaves_no_bias():
+    """The outcome has little noise, so that a bias of a fiftieth of the effect shows."""
+    errors = []
+    for rng in np.random.default_rng(0).spawn(4):
+        table = pd.DataFrame(rng.standard_normal((2000, 10)), columns=X)
+        effect, spread = np.where(table["x0"] > 0, [[-1.0], [2.0]], [[-3.0], [0.5]])
+        table["w"] = 10 + spread * rng.standard_normal(2000)
+        table["y"] = effect * (table["w"] - 10) + 0.3 * rng.standard_normal(2000)
+        errors.append(forests.CausalForest(200).fit(table, **TREATED).average_effect().estimate - effect.mean())
+    assert abs(np.mean(errors)) < 0.02
+
+
+def test_a_constant_added_to_the_effect_is_found_in_full(fit, data):
+    larger = forests.CausalForest(400).fit(data.assign(y=data["y"] + 10 * data["w"]), **TREATED)
+    np.testing.assert_allclose(larger.summary()["estimate"] - 10, fit.summary()["estimate"], atol=0.005)
+
+
+def test_two_numbers_are_arms_once_the_control_is_named(fit, data):
+    coded = forests.CausalForest(400).fit(data.assign(w=20 - 10 * data["w"]), control=20, **TREATED)
+    pd.testing.assert_frame_equal(coded.summary(), fit.summary())
+
+
 def test_clusters_widen_errors_and_weights_change_the_population(data):
     copies = pd.concat([data[:500]] * 4).rename_axis("person").reset_index()
     once = forests.CausalForest(200).fit(data[:500], **TREATED).average_effect()
@@ -318,6 +340,8 @@ def test_a_saved_forest_is_small_and_answers_alike(fit, new, tmp_path):
         (lambda t: t, {"propensity": 0.8}, "contradict propensity=: 'w' = 1 has a mean of 0.[45]"),
         (lambda t: t.assign(e=1 - t.propensity), {"propensity": "e"}, "does not rise in step"),
         (lambda t: t.assign(w=np.where(t.w, "blue", "red")), {"propensity": 0.5}, "Name it with control="),
+        (lambda t: t.assign(w=t.w + 1), {}, "'w' holds only 1.0, 2.0.*control="),
+        (lambda t: t.assign(arm=t.w, decision=0, **{"propensity[1]": 0.5}), {"treatment": "arm"}, "a bandit's log"),
         (lambda t: t, {"covariates": []}, "covariates="),
         (lambda t: t, {"seed": -1}, "seed="),
     ],

@@ -19,6 +19,7 @@ from structural.forests.settings import Forest, stream
 from structural.forests.trend import linear_trend
 from structural.forests.tuning import Tuner
 from structural.results.result import Finding
+from structural.tables import logs
 from structural.tables.frames import as_frame
 from structural.tables.sample import Sample, Treatment, read_sample
 
@@ -54,6 +55,11 @@ class Training:
         require_count("seed", seed, 0)
         frame, roles = as_frame(data), roles | {"covariates": covariates, "cluster": cluster, "weight": weight}
         sample = read_sample(frame, outcome=outcome, missing="keep", **roles)
+        if sample.treatment is not None and sample.treatment.name == logs.ARM and logs.is_bandit_log(frame):
+            raise DataError(
+                "These rows are a bandit's log, on which a forest's intervals would be too narrow. Use policy.learn, "
+                "policy.evaluate or causal.aipw, which weight it adaptively."
+            )
         if sample.clusters is not None and (count := sample.clusters.max() + 1) < _FEWEST_CLUSTERS:
             raise DataError(
                 f"Column {cluster!r} has {count} clusters, and a forest needs {_FEWEST_CLUSTERS} to take honest "

@@ -22,6 +22,7 @@ from structural.tables.sample import Covariates, usual_control
 
 # Measured on one core, with scores that are mostly noise.
 _SECONDS_PER_STEP, _SECONDS_PER_CELL, _BOUNDS_PER_ROOT_ROW = 1e-9, 3e-8, 6.0
+_ROWS_AT_PAR = 12_000
 
 
 @storable
@@ -126,25 +127,29 @@ class PolicyTree:
                 search.tree(rows, self.depth, int((self.budget or 0) * count + 1e-9)), rows, keys, questions
             )
 
-    def _require_time(self, rows: Subset) -> None:
+    def _expected_seconds(self, rows: Subset) -> float:
+        if self._lookahead == 1:
+            return 0.0
         levels, count, actions = rows.steps.sum(axis=1) + 1, len(rows), rows.rewards.shape[1]
         sweep = (
             2 * len(levels) * count * np.sum(np.log2(levels) + 3) * (2 + actions * (actions - 1)) * _SECONDS_PER_STEP
         )
         bounds = np.minimum(2 * levels, _BOUNDS_PER_ROOT_ROW * np.sqrt(count)).sum()
-        if self._lookahead == 1:
-            return
         if self.budget is not None:
             seconds = bounds * count * len(levels) * _SECONDS_PER_CELL
         else:
-            seconds = sweep * (bounds / 2 if self._lookahead == 3 else 1) * (2 if self.min_leaf > 1 else 1)
-        seconds *= (self.depth - self._lookahead + 1) / cores()
-        if seconds > self.max_seconds:
+            # A step slows down as the segment trees outgrow the cache.
+            sweeps = bounds / 2 * (count / _ROWS_AT_PAR) ** 0.25 if self._lookahead == 3 else 1
+            seconds = sweep * sweeps * (2 if self.min_leaf > 1 else 1)
+        return float(seconds * (self.depth - self._lookahead + 1) / cores())
+
+    def _require_time(self, rows: Subset) -> None:
+        if (seconds := self._expected_seconds(rows)) > self.max_seconds:
             time = f"{seconds / 3600:,.1f} hours" if seconds > 5400 else f"{seconds / 60:,.1f} minutes"
             raise DataError(
-                f"An exact search to depth {self._lookahead} on {count:,} rows and {len(levels):,} features would take "
-                f"about {time}. Pass lookahead={self._lookahead - 1}, which is far quicker and nearly as good; or "
-                "cuts=20; or fewer features. To run it anyway, raise max_seconds=."
+                f"An exact search to depth {self._lookahead} on {len(rows):,} rows and {len(rows.order):,} features "
+                f"would take about {time}. Pass lookahead={self._lookahead - 1}, which is far quicker and nearly as "
+                "good; or cuts=20; or fewer features. To run it anyway, raise max_seconds=."
             )
 
     def _findings(self) -> tuple[Finding, ...]:
