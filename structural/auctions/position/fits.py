@@ -133,9 +133,12 @@ class PositionFit(Fit):
             bounds = np.minimum(table[["lower", "upper"]].to_numpy()[~known], edge).T
             strategy.hlines(self.bids[~known], *bounds, color=plots.ACCENT, linestyle=":", label="Bounds only")
             strategy.legend(frameon=False, fontsize=8)
-        for label, row in table.iterrows() if len(table) <= 12 else ():
-            place = (row["estimate"] if row["identified"] else row["lower"], row["bid"])
-            strategy.annotate(plots.text(label), place, (4, -9), textcoords="offset points", fontsize=7)
+        # Advertisers often lie close together, so their names stand in a column, in the order of their bids.
+        leader = {"arrowstyle": "-", "color": plots.GREY, "linewidth": 0.4, "relpos": (0, 0.5)}
+        for rank, (label, row) in enumerate(table.sort_values("bid").iterrows() if len(table) <= 12 else (), 1):
+            point = (row["estimate"] if row["identified"] else row["lower"], row["bid"])
+            place = (1.02, rank / (len(table) + 1))
+            strategy.annotate(plots.text(label), point, place, textcoords="axes fraction", arrowprops=leader, size=7)
         strategy.set(xlabel="Value per click", ylabel="Bid", xlim=(0, edge))
         strategy.set_title(f"Bid against value, with {level:.0%} intervals", loc="left", fontsize=10)
         slots = self.evidence.shown.shape[1]

@@ -62,7 +62,8 @@ def solve_scenarios(
         found = {"revenue" if sign > 0 else "payment": sign * world.revenue, "bidder_surplus": world.surplus.sum(-1)}
         found |= {} if sign > 0 else {"production_cost": -world.value.sum(-1)}
         found |= {"welfare": (world.value - world.outside).sum(-1)} if comparison.has_outside else {}
-        return found | {"sale_probability": world.wins.sum(-1)}
+        # The solver stops just short of the lowest rank, and a certain sale must not seem to change.
+        return found | {"sale_probability": world.wins.sum(-1).round(8)}
 
     old, new = totals(before), totals(after)
     quantities = {name: paired(old[name], new[name], solved) for name in old}
