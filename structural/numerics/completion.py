@@ -36,9 +36,9 @@ def complete(
 ) -> Completion:
     """Minimise half the squared error in the known cells, plus `penalty` times the nuclear norm of the low-rank part.
 
-    That takes `penalty` off each singular value `s`. With `debias`, only `penalty^2 / s` is taken off, which leaves
+    That takes `penalty` off each singular value `s`. With `debias`, only `penalty^4 / s^3` is taken off, which leaves
     strong factors nearly whole. Given the unknown cells the fit is closed-form and its loss smooth, so L-BFGS searches
-    over those cells.
+    over those cells. From a `start` the search is rough, as suits a path of penalties.
     """
     if values.shape[1] > len(values):
         found = complete(values.T, known.T, penalty, debias, None if start is None else start.T)
@@ -52,7 +52,7 @@ def complete(
         return loss, residuals.flat[unknown]
 
     if unknown.size:
-        options = {"maxiter": _STEPS, "ftol": 1e-13, "gtol": 1e-6}
+        options = {"maxiter": _STEPS, "ftol": 1e-13, "gtol": 1e-3 if start is not None else 1e-6}
         search = minimize(objective, filled.flat[unknown], jac=True, method="L-BFGS-B", options=options)
         if np.abs(search.jac).max() > 1e-2:
             raise ConvergenceError("The matrix could not be completed. Raise penalty=, or drop units with few periods.")
@@ -68,6 +68,6 @@ def _shrink(filled: np.ndarray, debias: bool) -> tuple[float, np.ndarray, int]:
     squares, vectors = np.linalg.eigh(centred.T @ centred)
     strong = squares > 1
     sizes, vectors = np.sqrt(squares[strong]), vectors[:, strong]
-    loss = squares[~strong].sum() / 2 + np.sum(np.log(sizes) + 0.5 if debias else sizes - 0.5)
-    kept = 1 - (sizes**-2 if debias else 1 / sizes)
+    loss = squares[~strong].sum() / 2 + np.sum(1 - sizes**-2 / 2 if debias else sizes - 0.5)
+    kept = 1 - (sizes**-4 if debias else 1 / sizes)
     return float(loss), centred - (centred @ vectors * kept) @ vectors.T, int(strong.sum())

@@ -81,7 +81,7 @@ class CausalGraph(Result):
         The interval and `p_value` are Fisher's for that one test, and ignore the search. After resampling,
         `link_share` and `arrow_share` say how often the link and its arrow came back.
         """
-        table = self.links.set_index(["source", "target"])
+        table = self.links.astype({"source": str, "target": str}).set_index(["source", "target"])
         sizes, estimate = table.pop("conditioned"), table["estimate"]
         spread = 1 / np.sqrt(self.observations - sizes - 3)
         lower, upper = (np.tanh(np.arctanh(estimate) + sign * critical_value(level) * spread) for sign in (-1, 1))

@@ -14,7 +14,7 @@ from structural.numerics.completion import complete, largest_singular_value
 from structural.numerics.threads import progress_bar
 
 _FOLDS = 5
-_PATH = 0.6 ** np.arange(16)
+_PATH = 0.7 ** np.arange(24)
 _PATIENCE = 2
 
 
