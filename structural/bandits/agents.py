@@ -181,7 +181,8 @@ class LinUCB(LinearAgent):
 
     def _core(self, **sizes: Any) -> Core:
         shared = self._shared(0.0 if self.alpha is None else self.alpha, sizes)
-        return UpperBoundCore(**shared | {"floor": self.floor or 0.0}, follows_noise=self.alpha is None)
+        shared["floor"] = self.floor or 0.0
+        return UpperBoundCore(**shared, follows_noise=self.alpha is None)
 
 
 @storable

@@ -5,12 +5,18 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+from scipy.stats import kstwobign
 
 from structural.bandits import chances, regression
 from structural.bandits.arrays import Array, State, namespace, project, replaced, special, vector
 from structural.bandits.core import Core
 
-_NEWTON_STEPS = 8
+# A logistic variable is a normal one times twice a Kolmogorov variable. So a logit is a mixture of probits, and the
+# moments of a normal prior times its likelihood have a closed form.
+_PROBIT_SPREADS = np.geomspace(0.7, 5.0, 12)
+_PROBIT_SHARES = _PROBIT_SPREADS * kstwobign.pdf(_PROBIT_SPREADS / 2)
+_PROBIT_SHARES /= _PROBIT_SHARES.sum()
+_MOST_SURPRISE = 4.0
 _DEFAULT_BONUS = 1.5
 
 
@@ -125,7 +131,7 @@ class UpperBoundCore(LinearCore):
 
 @dataclass(frozen=True, kw_only=True)
 class LogisticCore(IndexCore):
-    """A logit for each arm. After each reward the posterior is replaced by the normal at its mode."""
+    """A logit for each arm. After each reward the posterior is replaced by the normal with its mean and variance."""
 
     intercept_precision: ClassVar[float] = 0.1
 
@@ -134,15 +140,15 @@ class LogisticCore(IndexCore):
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         block = state["blocks"][arm]
-        xp, expit = namespace(block), special(block).expit
+        xp, sign = namespace(block), 2 * reward - 1
         whitened, variance, predicted = regression.read(block, self.design(context))
-        before, variance = predicted[0], variance + 1e-300
-        # From the likelihood's point of inflection, or the nearest possible value, Newton's method cannot overshoot.
-        move = xp.minimum(xp.maximum(-before, variance * (reward - 1)), variance * reward)
-        for _ in range(_NEWTON_STEPS):
-            chance = expit(before + move)
-            curvature = chance * (1 - chance)
-            move = move + (variance * (reward - chance) - move) / (1 + variance * curvature)
-        block = regression.absorbed(block, whitened, variance, curvature, vector(xp, move / variance))
+        sharpness = (_PROBIT_SPREADS**2 + variance) ** -0.5
+        scores = sharpness * xp.maximum(sign * predicted[0], -_MOST_SURPRISE / sharpness[-1])
+        densities = _PROBIT_SHARES * sharpness * xp.exp(-(scores**2) / 2) / np.sqrt(2 * np.pi)
+        chance = _PROBIT_SHARES @ special(block).ndtr(scores)
+        slope = densities.sum() / chance
+        curvature = xp.maximum(slope**2 + densities @ (sharpness * scores) / chance, 0.0)
+        weight = curvature / (1 - variance * curvature)
+        block = regression.absorbed(block, whitened, variance, weight, vector(xp, sign * slope))
         counts = replaced(state["counts"], arm, state["counts"][arm] + 1)
         return {"counts": counts, "blocks": replaced(state["blocks"], arm, block)}

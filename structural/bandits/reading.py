@@ -160,7 +160,8 @@ def read_rewards(given: Any, binary: bool) -> np.ndarray:
 
 
 def require_number(argument: str, value: Any, low: float, high: float = _LARGEST, *, above: bool = False) -> None:
-    if isinstance(value, bool) or not isinstance(value, Real) or not low <= value <= high or (above and value == low):
+    number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    if not low <= number <= high or (above and number == low):
         limits = f"{'above' if above else 'of at least'} {low:g}" + f" and at most {high:.4g}" * (high < _LARGEST)
         raise DataError(f"{argument}= must be a finite number {limits}, not {value!r}.")
 

@@ -78,7 +78,8 @@ class Regret(Estimate):
         sentences = super().headline(level)
         for other in others:
             gap = self.contrast({self.names[other]: 1, self.names[best]: -1})
-            interval = interval_words(gap.estimate, *(float(end[0]) for end in gap.interval(level)), level)
+            (lower,), (upper,) = gap.interval(level)
+            interval = interval_words(gap.estimate, lower, upper, level)
             sentences.append(f"{show(self.names[other])} loses {rounded(gap.estimate)} more{interval}.")
         return sentences
 

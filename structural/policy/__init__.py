@@ -2,7 +2,8 @@
 
 from structural.policy.evaluation import PolicyValue, action_scores, arm_values, evaluate
 from structural.policy.fits import PolicyTreeFit
-from structural.policy.learning import LearnedPolicy, from_forest, learn
+from structural.policy.learned import LearnedPolicy
+from structural.policy.learning import from_forest, learn
 from structural.policy.trees import PolicyTree
 
 __all__ = [

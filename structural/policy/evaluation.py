@@ -189,7 +189,7 @@ def _value(
     if method == "self_normalised":
         first, *others = (logged.self_normalised(log, reward, policy) for policy in policies)
         for other in others:
-            first = Value(*(own - theirs for own, theirs in zip(first[:3], other[:3], strict=True)), reward)
+            first = Value._make([*(own - theirs for own, theirs in zip(first[:3], other[:3], strict=True)), reward])
         return first
     value = logged.doubly_robust(log, reward, np.zeros(net.shape) if method == "ipw" else predicted, net)
     # Only the weighted residuals can show that the model is off, so the direct estimate is no surer than they are.

@@ -14,6 +14,7 @@ from structural.forests import CausalFit, CausalForest, InstrumentalForest
 from structural.forests.effects import EffectFit
 from structural.policy.fits import PolicyTreeFit
 from structural.policy.learned import LearnedPolicy
+from structural.policy.log_learning import learn_from_log
 from structural.policy.trees import PolicyTree
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
@@ -47,8 +48,6 @@ def learn(
     """
     _checked_options(options)
     if is_adaptive(data, treatment):
-        from structural.policy.log_learning import learn_from_log
-
         shared: dict[str, Any] = {"outcome": outcome, "covariates": covariates, "progress": progress}
         return learn_from_log(data, **shared, control=control, unsupported=(instrument, cluster, weight), **options)
     roles: dict[str, Any] = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster}

@@ -1,0 +1,55 @@
+"""How often 95% intervals from a bandit's log cover the truth: python benchmarks/bandits_coverage.py [RUNS]"""
+
+import sys
+import warnings
+
+import numpy as np
+
+from structural import StructuralWarning, bandits, policy
+
+STEPS = 2000
+
+
+class Curved(bandits.Environment):
+    """Rewards that neither the agent's model nor the evaluation's fits. The arms are worth 0.4, 0.2 and 0."""
+
+    arms, features = 3, 2
+
+    def draw(self, rng: np.random.Generator, count: int) -> bandits.Rounds:
+        x = rng.standard_normal((count, 2))
+        means = [0.4, 0.2, 0] + x @ [[0.3, 0.5, 0], [0, 0.2, -0.3]] + (x[:, :1] ** 2 - 1) * [0.3, 0, -0.3]
+        return bandits.Rounds(x, means, means + rng.standard_normal((count, 1)))
+
+
+def designs() -> dict[str, tuple[bandits.Agent, bandits.Environment, list[float], int]]:
+    normal = {"equal": [1, 1, 1], "close": [0.9, 1, 1.1], "far apart": [0.5, 1, 1.5]}
+    found = {f"Normal, {name}": (bandits.GaussianTS(3), bandits.FixedArms(m, 1.0), m, 1) for name, m in normal.items()}
+    found["Normal, close, batches of 200"] = (*found["Normal, close"][:3], 200)
+    found["Clicks"] = bandits.BernoulliTS(3), bandits.FixedArms(rates := [0.10, 0.12, 0.15]), rates, 1
+    found["Contextual, LinTS"] = bandits.LinTS(3, 2, intercept=True), Curved(), [0.4, 0.2, 0], 1
+    found["Contextual, LinUCB, floor 0.05"] = (
+        bandits.LinUCB(3, 2, intercept=True, floor=0.05),
+        *found["Contextual, LinTS"][1:],
+    )
+    return found
+
+
+def main(runs: int) -> None:
+    warnings.simplefilter("ignore", StructuralWarning)
+    print("design: adaptive coverage of each arm, and of the last less the first | plain means")
+    for name, (agent, environment, truth, batch) in designs().items():
+        result = bandits.simulate(agent, environment, steps=STEPS, runs=runs, batch=batch, keep_logs=True, seed=1)
+        adaptive, plain, wanted = [], [], np.append(truth, truth[2] - truth[0])
+        for run in range(runs):
+            values = policy.arm_values(log := result.log(run=run))
+            lower, upper = np.hstack([values.interval(), values.contrast({2: 1, 0: -1}).interval()])
+            seen = log.groupby("arm")["reward"]
+            adaptive.append((lower <= wanted) & (wanted <= upper))
+            plain.append((seen.mean() - truth).abs() <= 1.96 * seen.sem())
+        print(
+            f"{name}: {100 * np.mean(adaptive, axis=0).round(3)} | {100 * np.mean(plain, axis=0).round(3)}", flush=True
+        )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)

@@ -1,0 +1,152 @@
+"""Steps a second with 10 arms and 20 features, beside mabwiser and Vowpal Wabbit.
+
+python benchmarks/bandits_speed.py PYTHON_WITH_PEERS   # the comparison
+python benchmarks/bandits_speed.py shapes              # other sizes, and the other public calls
+python benchmarks/bandits_speed.py long                # ten million updates
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from harness import in_fresh_process, measure
+
+ARMS, FEATURES = 10, 20
+LIVE_STEPS, MABWISER_STEPS, SIMULATED_STEPS, RUNS = 10_000, 600, 20_000, 50
+
+
+def world(steps: int, arms: int = ARMS, features: int = FEATURES) -> tuple[np.ndarray, np.ndarray]:
+    rng = np.random.default_rng(0)
+    coefficients = rng.normal(size=(features, arms)) / np.sqrt(features)
+    contexts = rng.normal(size=(steps, features))
+    return contexts, contexts @ coefficients + rng.normal(size=(steps, 1))
+
+
+def play(agent: Any, contexts: np.ndarray, rewards: np.ndarray) -> None:
+    for context, row in zip(contexts, rewards, strict=True):
+        decision = agent.choose(context)
+        agent.update(decision, row[decision.arm])
+
+
+def ours(mode: str, name: str) -> tuple[int, Callable[[], None]]:
+    from structural import bandits
+
+    def agent() -> Any:
+        kind = bandits.LinTS if "TS" in name else bandits.LinUCB
+        return kind(ARMS, FEATURES, balanced=name.startswith("B"), **({"alpha": 1.0} if name.endswith("=1") else {}))
+
+    if mode == "live":
+        rounds = world(LIVE_STEPS)
+        return LIVE_STEPS, lambda: play(agent(), *rounds)
+
+    def simulate() -> None:
+        bandits.simulate(agent(), bandits.LinearEnvironment(), steps=SIMULATED_STEPS, runs=RUNS, progress=False)
+
+    return SIMULATED_STEPS * RUNS, simulate
+
+
+def mabwiser(name: str) -> tuple[int, Callable[[], None]]:
+    from mabwiser.mab import MAB, LearningPolicy
+
+    contexts, rewards = world(MABWISER_STEPS)
+
+    def run() -> None:
+        agent = MAB(list(range(ARMS)), getattr(LearningPolicy, name)(alpha=1.0))
+        agent.fit(list(range(ARMS)), np.diag(rewards), contexts[:ARMS])
+        for context, row in zip(contexts[:, None], rewards, strict=True):
+            arm = agent.predict(context)
+            agent.partial_fit([arm], [row[arm]], context)
+
+    return MABWISER_STEPS, run
+
+
+def vowpal_wabbit() -> tuple[int, Callable[[], None]]:
+    """Its quickest contextual learner, epsilon-greedy. Formatting the features as text is not timed."""
+    from vowpalwabbit import Workspace
+
+    contexts, rewards = world(LIVE_STEPS)
+    lines = ["| " + " ".join(f"x{k}:{value:.5f}" for k, value in enumerate(context)) for context in contexts]
+    uniforms = np.random.default_rng(1).random(LIVE_STEPS).tolist()
+
+    def run() -> None:
+        agent = Workspace(f"--cb_explore {ARMS} --epsilon 0.05 --quiet")
+        for line, row, uniform in zip(lines, rewards.tolist(), uniforms, strict=True):
+            chances, arm = agent.predict(line), 0
+            while (uniform := uniform - chances[arm]) > 0 and arm < ARMS - 1:
+                arm += 1
+            agent.learn(f"{arm + 1}:{-row[arm]:.5f}:{chances[arm]:.5f} {line}")
+
+    return LIVE_STEPS, run
+
+
+def compare(peers: str) -> None:
+    jobs = [("vw",), ("mabwiser", "LinUCB"), ("mabwiser", "LinTS")]
+    jobs += [
+        (mode, name) for mode in ("live", "simulated") for name in ("LinUCB=1", "LinUCB", "BLUCB", "LinTS", "BLTS")
+    ]
+    for job in jobs:
+        found = in_fresh_process(
+            __file__, "job", *job, python=peers if job[0] in ("vw", "mabwiser") else sys.executable
+        )
+        rates = ", ".join(f"{key} {found['steps'] / found[key]:,.0f}" for key in ("first", "repeat"))
+        print(f"{' '.join(job)}: steps a second: {rates}; peak {found['peak_gb']:.2f} GB", flush=True)
+
+
+def timed(name: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    began = time.perf_counter()
+    result = call(*arguments, **options)
+    print(f"{name}: {time.perf_counter() - began:.3f} s", flush=True)
+    return result
+
+
+def shapes() -> None:
+    from structural import bandits, causal, policy
+
+    for arms, features in ((2, 2), (100, 20), (10, 200), (1000, 10)):
+        contexts, rewards = world(1000, arms, features)
+        for kind in (bandits.LinUCB, bandits.LinTS, bandits.LogisticTS):
+            timed(
+                f"1,000 steps of {kind.__name__}({arms}, {features})", play, kind(arms, features), contexts, rewards > 0
+            )
+    timed("1,000 steps of BernoulliTS(10)", play, bandits.BernoulliTS(10), np.empty((1000, 0)), world(1000)[1] > 0)
+    agent, (contexts, rewards) = bandits.LinTS(ARMS, FEATURES, floor=0.02), world(500_000)
+    decisions = timed("choose_batch, 500,000 rows", agent.choose_batch, contexts)
+    timed("update_batch", agent.update_batch, decisions, rewards[np.arange(500_000), [d.arm for d in decisions]])
+    timed("warm_start", bandits.LinTS(ARMS, FEATURES).warm_start, log := timed("log", getattr, agent, "log"))
+    timed("evaluate, adaptive", policy.evaluate, log, 0)
+    timed("arm_values", policy.arm_values, log)
+    timed("aipw", causal.aipw, log, outcome="reward", treatment="arm", covariates=[f"x{k}" for k in range(FEATURES)])
+
+
+def long() -> None:
+    """Correlated features of unequal scale, against least squares from sums kept in extended precision."""
+    import pandas as pd
+
+    from structural import bandits
+
+    rng, agent = np.random.default_rng(0), bandits.LinTS(ARMS, FEATURES, noise=1.0, keep_log=False)
+    mixing = (np.eye(FEATURES) + 1) * np.geomspace(0.01, 100, FEATURES)
+    sums = np.zeros((ARMS, FEATURES + 1, FEATURES + 1), np.longdouble) + np.eye(FEATURES + 1)
+    timed("5,000 live steps at the start", play, bandits.LinTS(ARMS, FEATURES, noise=1.0), *world(5000))
+    for _ in range(50):
+        contexts, arms = rng.normal(size=(200_000, FEATURES)) @ mixing, rng.integers(ARMS, size=200_000)
+        rows = np.c_[contexts, contexts[:, :ARMS][np.arange(200_000), arms] + rng.normal(size=200_000)]
+        agent.warm_start(pd.DataFrame(rows, columns=[*agent.layout.names, "reward"]).assign(arm=arms))
+        sums += [rows[arms == arm].T @ rows[arms == arm] for arm in range(ARMS)]
+    covariance = np.linalg.inv(sums[:, :-1, :-1].astype(float))
+    mean, errors = covariance @ sums[:, :-1, -1:].astype(float), np.sqrt(np.diagonal(covariance, 0, 1, 2)).ravel()
+    summary = agent.summary()
+    print(f"largest error of a mean: {np.abs((summary['estimate'] - mean.ravel()) / errors).max():.1g} posterior sd")
+    print(f"largest relative error of a posterior sd: {np.abs(summary['std_error'] / errors - 1).max():.1g}")
+    timed("5,000 live steps after 10,000,000 updates", play, agent, *world(5000))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "job":
+        peer = {"vw": vowpal_wabbit, "mabwiser": mabwiser}.get(sys.argv[2])
+        steps, run = peer(*sys.argv[3:]) if peer else ours(*sys.argv[2:])
+        measure(lambda: run() or {"steps": steps})
+    else:
+        {"shapes": shapes, "long": long}.get(sys.argv[1], lambda: compare(sys.argv[1]))()
