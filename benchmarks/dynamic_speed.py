@@ -1,4 +1,4 @@
-"""Race the dynamic models against ruspy, and time MCMC and large state spaces.
+"""Race the dynamic models against ruspy, and time MCMC, large state spaces and long panels.
 
     python benchmarks/dynamic_speed.py [JOB ...] [--data FOLDER] [--ruspy PYTHON] [--runs N]
 
@@ -11,7 +11,9 @@ are otherwise downloaded. PYTHON has ruspy 2.0 from github.com/OpenSourceEconomi
 import argparse
 import json
 import tempfile
+import timeit
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +25,7 @@ Run = Callable[[], dict[str, float] | None]
 # States, miles in a state, and the scale of the maintenance cost.
 GRIDS = {"small": (90, 5000, 0.001), "large": (1000, 450, 0.00009), "mcmc": (90, 5000, 0.001)}
 SHAPES = ("mileage", "walk", "mileage_and_price", "plane", "random")
-SIZE = 100_000
+SIZE, ROWS = 100_000, (10**4, 10**5, 10**6, 10**7)
 
 
 def ours(job: str, table: pd.DataFrame) -> Run:
@@ -94,9 +96,26 @@ def shape(job: str) -> Run:
     return run
 
 
+def rows() -> Run:
+    """Compiled fits of ever more buses, each seen for 100 months: reading the table, counting it, and the whole fit."""
+    from structural import datasets, dynamic
+
+    def seconds(work: Callable[[], Any]) -> float:
+        return min(timeit.repeat(work, number=1, repeat=2))
+
+    def one_size(count: int) -> dict[str, float]:
+        table, model = datasets.simulate_buses(count // 100, 100), dynamic.BusEngine()
+        read = partial(dynamic.DecisionData, table, unit="bus", period="month", state="state", action="decision")
+        data = read()
+        jobs = {"read": read, "count": lambda: model.prepare(data), "fit": lambda: model.fit(data, "mle")}
+        return {f"{name} {count}": seconds(work) for name, work in jobs.items()}
+
+    return lambda: {key: value for count in ROWS for key, value in one_size(count).items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("jobs", nargs="*", default=[*GRIDS, *SHAPES])
+    parser.add_argument("jobs", nargs="*", default=[*GRIDS, *SHAPES, "rows"])
     parser.add_argument("--data", type=Path)
     parser.add_argument("--ruspy")
     parser.add_argument("--runs", type=int, default=3)
@@ -104,8 +123,10 @@ def main() -> None:
     options = parser.parse_args()
     if options.contestant:
         (job,), (who, file) = options.jobs, options.contestant
-        run = shape(job) if job in SHAPES else {"ours": ours, "ruspy": ruspy}[who](job, pd.read_csv(file))
-        return measure(run, repeat=job not in SHAPES and (who, job) != ("ruspy", "large"))
+        if job not in GRIDS:
+            return measure(rows() if job == "rows" else shape(job), repeat=False)
+        run = {"ours": ours, "ruspy": ruspy}[who](job, pd.read_csv(file))
+        return measure(run, repeat=(who, job) != ("ruspy", "large"))
 
     from structural.datasets.buses import rust_buses
 

@@ -1,8 +1,8 @@
 """Every estimator, against simulated truth and against formulas written out here."""
 
 import arviz as az
+import jax
 import numpy as np
-import numpyro.distributions as dist
 import pandas as pd
 import pytest
 from conftest import compilations, problems_allowed
@@ -24,10 +24,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import minimize
 from scipy.special import expit, softmax
+from scipy.stats import beta as beta_distribution
+from scipy.stats import norm
 
 import structural
 from structural import ConvergenceError, DataError, datasets, dynamic
+from structural.dynamic.parameters import _Beta
 from structural.numerics import threads
+from structural.numerics.precision import in_float64
 
 
 @pytest.fixture(scope="module")
@@ -145,22 +149,44 @@ def test_one_step_scores_are_the_effect_of_one_more_choice_on_the_estimate(machi
     np.testing.assert_allclose(fit.summary()["std_error"], np.sqrt(59 * np.var(left_out, axis=0)), rtol=0.1)
 
 
-@pytest.mark.parametrize("method", ["mcmc", "svi"])
-def test_with_much_data_the_posterior_is_the_likelihood(machines, machine_fit, method):
-    fit, mle = machine(estimated=True).fit(panel(machines), method, warmup=150, draws=400), machine_fit.summary()
-    assert ((fit.summary()["estimate"] - mle["estimate"]).abs() < 0.25 * mle["std_error"]).all()
-    np.testing.assert_allclose(fit.summary()["std_error"], mle["std_error"], rtol=0.15)
-    moves = (own.transition_probabilities().summary()["std_error"] for own in (fit, machine_fit))
-    np.testing.assert_allclose(*moves, rtol=0.15)
+def test_exit_for_good_is_recovered_with_the_transitions_of_those_still_active():
+    def model(demand):
+        return dynamic.DynamicChoice(
+            lambda p, state: {"stay": p["slope"] * state["demand"] - p["cost"], "exit": 0.0},
+            {"active": lambda state, action: state["active"] * (action == "stay"), "demand": demand},
+            0.9,
+            normal_priors("slope", "cost"),
+            states={"active": [1, 0], "demand": [1.0, 2.0, 3.0]},
+            actions=["stay", "exit"],
+            available=lambda state: {"stay": state["active"] == 1},
+        )
+
+    truth = {"slope": 0.6, "cost": 1.2}
+    data = panel(model(PRICES).simulate(truth, 1000, 20).query("active == 1"), ["active", "demand"])
+    fit = model(dynamic.Frequencies(by_action=False)).fit(data, "mle")
+    within_errors(fit, truth)
+    moves = fit.transition_probabilities().summary()
+    assert (np.abs(moves["estimate"] - PRICES[PRICES > 0]) < 3.5 * moves["std_error"]).all()
+    assert fit.posterior_predictive(100).diagnostics().ok
+    with pytest.raises(DataError, match="by_action=False"):
+        model(dynamic.Frequencies()).fit(data, "mle")
 
 
 def test_the_numpyro_model_is_the_same_likelihood(machines):
     from numpyro.infer.util import log_density
 
     model, data = machine(), panel(machines)
-    value = log_density(model.numpyro_model, (data,), {}, TRUTH)[0]
-    prior = sum(dist.Normal(0.0, 10.0).log_prob(own) for own in TRUTH.values())
+    value = float(jax.jit(lambda values: log_density(model.numpyro_model, (data,), {}, values)[0])(TRUTH))
+    prior = norm.logpdf(list(TRUTH.values()), scale=10).sum()
     assert value - prior == pytest.approx(model.log_likelihood(data, TRUTH).value, rel=1e-4)
+
+
+@in_float64
+def test_the_prior_of_the_transitions_is_a_beta_for_each_fraction(machines):
+    priors = machine(estimated=True).prepare(panel(machines)).priors
+    fractions = np.linspace(0.1, 0.9, priors.fractions.shape[1])
+    found = jax.jit(lambda given: _Beta(*given).log_prob(fractions))(priors.fractions)
+    np.testing.assert_allclose(found, beta_distribution.logpdf(fractions, *priors.fractions[:2]))
 
 
 def test_parameters_that_the_data_cannot_tell_apart_are_named(machines):

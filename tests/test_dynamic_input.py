@@ -79,6 +79,26 @@ def test_a_replacement_that_resets_nothing_is_caught():
         dynamic.BusEngine().fit(bus_data(table), "mle")
 
 
+@pytest.mark.parametrize("form", ["estimated", "given", "matrices"])
+def test_states_counted_from_one_are_caught_and_states_that_never_show_zero_are_not(form):
+    def fleet(steps):
+        rises = np.random.default_rng(0).choice(steps, (40, 10))
+        table = pd.DataFrame({"bus": 0, "month": range(400), "state": rises.cumsum(axis=1).ravel()})
+        keep = sum(np.eye(40)[np.minimum(np.arange(40) + step, 39)] for step in steps) / len(steps)
+        matrices = general([keep, np.tile(keep[0], (40, 1))])
+        increments = dict.fromkeys(steps, 1 / len(steps)) if form == "given" else None
+        model = matrices if form == "matrices" else dynamic.BusEngine(40, increments=increments)
+        return model, table.assign(decision=table["month"] % 10 == 9)
+
+    for steps in ([0, 1], [1, 2]):
+        model, table = fleet(steps)
+        model.prepare(bus_data(table))
+        with pytest.raises(DataError, match="'state' seems to count from 1"):
+            model.prepare(bus_data(table.assign(state=table["state"] + 1)))
+    with pytest.raises(DataError, match=r"off the grid.*subtract 1"):
+        model.prepare(bus_data(table.assign(state=table["state"].mask(table["month"] == 9, 40))))
+
+
 def test_a_labelled_matrix_is_read_by_its_labels():
     levels = ["low", "mid", "high"]
     table = pd.DataFrame(PRICES, levels, levels).sort_index().sort_index(axis=1, ascending=False)

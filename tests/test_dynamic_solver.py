@@ -22,6 +22,7 @@ from scipy.special import logsumexp
 
 from structural import ConvergenceError, dynamic
 from structural.dynamic import chain as chains
+from structural.numerics.aggregation import Aggregation
 from structural.numerics.envelope import Envelope, cheapest_ordering
 from structural.numerics.precision import in_float64
 from structural.numerics.sweeps import Sweeps
@@ -152,6 +153,13 @@ def test_an_edited_global_reaches_the_next_solve_and_is_caught_in_an_old_one():
     np.testing.assert_allclose(model.solve(TRUTH).values()["value"], values)
     with pytest.raises(ValueError, match="has changed"):
         old.values()
+
+
+def test_a_fine_grid_is_grouped_and_a_chain_that_mixes_quickly_is_not():
+    size, rows = 200**2, np.arange(4 * 200**2) // 4
+    neighbours = np.clip(rows + np.tile([-200, -1, 1, 200], size), 0, size - 1)
+    assert size / 100 < Aggregation.of(size, rows, neighbours).envelope.size < size / 10
+    assert Aggregation.of(size, rows, np.random.default_rng(0).permutation(rows)) is None
 
 
 @in_float64

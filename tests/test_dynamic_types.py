@@ -39,6 +39,16 @@ def test_two_types_are_recovered_and_units_are_classified(typed, typed_fit):
     np.testing.assert_allclose(npl.summary()["estimate"], typed_fit.summary()["estimate"], rtol=1e-6)
 
 
+@pytest.mark.parametrize("method", ["mcmc", "svi"])
+def test_with_much_data_the_posterior_is_the_likelihood(typed, typed_fit, method):
+    model, mle = machine(estimated=True, types=2, varying=["upkeep"]), typed_fit.summary()
+    fit = model.fit(panel(typed), method, warmup=150, draws=500)
+    assert ((fit.summary()["estimate"] - mle["estimate"]).abs() < 0.25 * mle["std_error"]).all()
+    np.testing.assert_allclose(fit.summary()["std_error"], mle["std_error"], rtol=0.15)
+    moves = (own.transition_probabilities().summary()["std_error"] for own in (fit, typed_fit))
+    np.testing.assert_allclose(*moves, rtol=0.15)
+
+
 def test_predictions_with_types_multiply_out_to_the_likelihood(typed, typed_fit):
     predicted = typed_fit.predict(panel(typed.iloc[::-1]))
     assert predicted.index.equals(typed.index[::-1])
@@ -74,6 +84,19 @@ def test_a_discount_factor_and_a_finite_horizon_are_recovered():
 def test_the_discount_factor_of_an_infinite_horizon_is_recovered():
     data = panel(machine(discount_factor=0.7).simulate(TRUTH, 3000, 30))
     within_errors(machine(discount_factor=dist.Beta(2, 2)).fit(data, "mle"), TRUTH | {"discount_factor": 0.7})
+
+
+def test_the_interval_of_a_discount_factor_near_one_is_that_of_the_profile_likelihood():
+    solution, at_top = machine(discount_factor=0.99).solve(TRUTH), []
+    for seed in range(4):
+        data = panel(solution.simulate(60, 20, seed=seed))
+        fit = machine(discount_factor=dist.Beta(2, 2)).fit(data, "mle", covariance="hessian", draws=10_000)
+        lower, upper = fit.summary().loc["discount_factor", ["lower", "upper"]]
+        edge = machine(discount_factor=lower).fit(data, "mle")
+        assert np.sqrt(2 * (fit.log_likelihood - edge.log_likelihood)) == pytest.approx(1.96, abs=0.05)
+        assert upper > 0.999
+        at_top.append("only from below" in fit.diagnostics())
+    assert any(at_top) and not all(at_top)
 
 
 def test_the_predictive_check_passes_two_types_and_fails_one(typed, typed_fit):

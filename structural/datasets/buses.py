@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from structural.datasets.downloads import download
 from structural.dynamic import BusEngine
 from structural.errors import DataError, listing, require_count, require_one_of
 
@@ -84,18 +85,7 @@ def simulate_buses(
 
 
 def _download(group: _Group, cache: str | os.PathLike[str] | None) -> Path:
-    offline = "To work offline, pass folder= with the raw files."
-    try:
-        import pooch
-    except ImportError:
-        raise DataError(f"Downloading the buses needs the 'data' extra, or: pip install pooch. {offline}") from None
-    url, folder = _SOURCE + group.file, pooch.os_cache("structural") if cache is None else Path(cache)
-    try:
-        return Path(pooch.retrieve(url, f"sha256:{group.sha256}", group.file, folder))
-    except ValueError as error:
-        raise DataError(f"The file at {url} does not match its checksum, and was discarded. {offline}") from error
-    except OSError as error:
-        raise DataError(f"{url} could not be downloaded to {str(folder)!r} ({error}). {offline}") from error
+    return download(_SOURCE + group.file, group.sha256, cache, "To work offline, pass folder= with the raw files.")
 
 
 def _find(group: _Group, folder: Path) -> Path:

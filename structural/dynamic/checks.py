@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.sparse.csgraph import dijkstra
 
 from structural.dynamic.curves import Curves
 from structural.dynamic.simulation import Cohort, panel_statistics, pick, simulate_paths
@@ -46,16 +47,39 @@ def simulated_panels(
     specification, firsts = tally.specification, np.flatnonzero(tally.moves.panel.is_first)
     lengths, rng = np.diff(firsts, append=tally.periods.size), np.random.default_rng(seed)
     observed = panel_statistics(specification, tally.moves.states, tally.moves.actions, firsts).dropna()
-    simulated = []
+    simulated, (gone, lengths) = [], _follow_up(tally, firsts, lengths)
+    starts = np.cumsum(lengths) - lengths
     with progress_bar("Simulating panels", len(policies), progress) as bar:
         for policy, estimated, weights in zip(policies, moves, type_weights, strict=True):
             cohort = Cohort(
                 pick(weights.T + 1e-300, rng.random(firsts.size)), tally.first_states, tally.periods[firsts], lengths
             )
-            paths = simulate_paths(specification.rows, policy, estimated, cohort, rng)
-            simulated.append(panel_statistics(specification, *paths, firsts)[observed.index])
+            states, actions = simulate_paths(specification.rows, policy, estimated, cohort, rng)
+            kept = ~gone[states]
+            found = panel_statistics(specification, states[kept], actions[kept], np.cumsum(kept)[starts] - 1)
+            simulated.append(found[observed.index])
             bar.update()
     return PredictiveCheck("posterior", tuple(observed.index), observed.to_numpy(), np.array(simulated))
+
+
+def _follow_up(tally: Tally, firsts: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The states in which a unit has no rows, and how long each unit would have been followed.
+
+    Where rows stop at exit, a history's length is an outcome, and a unit that left would have been seen for longer.
+    """
+    rows, available, (panel, states, actions) = tally.specification.rows, tally.specification.available, tally.moves
+    free = available.sum(axis=0) > 1
+    leads = sparse.csr_array(
+        (np.ones(rows.targets.size), (rows.owners, rows.targets)), (rows.starts.size - 1, free.size)
+    )
+    forced = leads[rows.row_of[available.argmax(axis=0), np.arange(free.size)]]
+    gone = np.isinf(dijkstra(forced.T, indices=np.flatnonzero(free), unweighted=True, min_only=True))
+    if gone[states].any():
+        return np.zeros_like(gone), lengths
+    lasts = firsts + lengths - 1
+    may_have_left = (leads @ gone)[rows.row_of[actions[lasts], states[lasts]]] > 0
+    window = np.minimum(len(panel.period.labels) - panel.period.codes[firsts].astype(int), lengths.max())
+    return gone, np.where(may_have_left, window, lengths)
 
 
 def _bins(values: np.ndarray, weights: np.ndarray, bins: int) -> tuple[np.ndarray, np.ndarray]:
