@@ -166,10 +166,13 @@ def test_a_tree_and_an_agent_are_judged_on_later_rows(agent):
 def test_a_policy_learned_from_a_log_is_judged_net_of_costs_on_later_rows(agent, tmp_path):
     roles = {"outcome": "reward", "treatment": "arm", "covariates": ["x0", "x1"], "control": "c"}
     learned = policy.learn(agent.log, **roles, depth=1, costs={"a": 0.1})
-    late, net = agent.log[learned.held_out], lambda rows: rows["reward"] - 0.1 * (rows["arm"] == "a")
-    gain = policy.evaluate(late.assign(reward=net), learned, baseline="c")
-    assert late["decision"].min() == 750
-    assert learned.summary().loc["gain over always 'c'", "estimate"] == pytest.approx(gain.estimate, abs=0.04)
+    rounds = WORLD.sample(20_000)
+    chosen = learned.assign(pd.DataFrame(rounds.contexts, columns=["x0", "x1"])).map(WORLD.arms.index)
+    truth = (rounds.means - [0.1, 0, 0])[np.arange(20_000), chosen].mean()
+    assert agent.log["decision"][learned.held_out].min() == 750
+    assert (np.abs(learned.values[:4] - truth - [0, 0, 0.1, 0]) < 3 * learned.std_errors[:4]).all()
+    dearer = policy.learn(agent.log, **roles, depth=1, costs={"a": 1.1, "b": 1, "c": 1})
+    np.testing.assert_allclose(dearer.values, learned.values - [1, 0, 0, 0, 0])
     structural.save(learned, tmp_path / "learned")
     pd.testing.assert_frame_equal(structural.load(tmp_path / "learned").leaves(), learned.leaves())
 
