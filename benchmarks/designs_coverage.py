@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from structural import StructuralWarning, causal
-from structural.datasets.natural_experiments import simulate_cutoff, simulate_factor_panel, simulate_rollout
+from structural.datasets import simulate_cutoff, simulate_factor_panel, simulate_rollout
 
 PANEL = {"outcome": "y", "unit": "unit", "period": "period"}
 Hits = dict[str, bool]

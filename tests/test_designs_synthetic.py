@@ -97,12 +97,12 @@ def test_completion_recovers_an_effect_that_parallel_trends_miss():
 
 
 def test_completion_allows_gaps_and_staggered_starts():
-    table, starts = datasets.simulate_factor_panel(40, start=99), {1: 15, 2: 20, 3: 25}
+    table, starts = datasets.simulate_factor_panel(40, 40, start=99), {1: 30, 2: 33, 3: 36}
     table["y"] += 2 * (table["period"] >= table["unit"].map(starts))
     kept = table.sample(frac=0.9, random_state=0)
     fit = causal.matrix_completion(kept, **PANEL, treated=list(starts), start=starts, replications=19)
     assert fit.estimate == pytest.approx(2, abs=0.5)
-    assert "120 unit-periods have no outcome" in fit.diagnostics()
+    assert "160 unit-periods have no outcome" in fit.diagnostics()
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)

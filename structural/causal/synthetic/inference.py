@@ -27,7 +27,9 @@ class Gap(NamedTuple):
 
 
 def known_mean(values: np.ndarray) -> np.ndarray:
-    """The mean over units in each period; NaN where none is known."""
+    """The mean over the first axis; NaN where nothing is known."""
+    if not np.isnan(total := values.sum(axis=0)).any():
+        return total / len(values)
     counts = np.sum(~np.isnan(values), axis=0)
     return np.nansum(values, axis=0) / np.where(counts > 0, counts, np.nan)
 
@@ -36,11 +38,11 @@ def measure(case: Case, assignment: Assignment, imputed: Imputed) -> Gap:
     values = case.values[assignment.treated]
     gaps, start = values - imputed.untreated, assignment.starts.min()
     path, after = known_mean(gaps), np.arange(gaps.shape[1]) >= assignment.starts[:, None]
-    before_rmse, after_rmse = (np.sqrt(np.nanmean(part**2)) for part in (path[:start], path[start:]))
+    before_rmse, after_rmse = (np.sqrt(known_mean(part**2)) for part in (path[:start], path[start:]))
     # Many donors can match even a noisy unit exactly, so its own wobble counts as well as its misfit.
     apart = known_mean(values[:, :start] - known_mean(case.values[assignment.donors, :start]))
     wobble = np.mean(np.diff(apart[~np.isnan(apart)]) ** 2) / 2
-    return Gap(path, float(np.nanmean(gaps[after])), before_rmse, after_rmse, float(np.sqrt(before_rmse**2 + wobble)))
+    return Gap(path, float(known_mean(gaps[after])), before_rmse, after_rmse, float(np.sqrt(before_rmse**2 + wobble)))
 
 
 def choose_inference(case: Case, wanted: str, resampling: str) -> str:

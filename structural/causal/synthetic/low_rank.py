@@ -15,7 +15,6 @@ from structural.numerics.threads import progress_bar
 
 _FOLDS = 5
 _PATH = 0.7 ** np.arange(24)
-_PATIENCE = 2
 
 
 def matrix_completion(
@@ -77,10 +76,12 @@ def _cross_validate(case: Case, debias: bool, seed: int) -> float:
     with progress_bar("Choosing the penalty", None) as bar:
         for penalty in top * _PATH:
             pairs = list(zip(hidden, starts, strict=True))
-            starts = [complete(values, known & ~cells, penalty, debias, start).fitted for cells, start in pairs]
+            fits = [complete(values, known & ~cells, penalty, debias, start) for cells, start in pairs]
+            starts = [fit.fitted for fit in fits]
             errors.append(sum(np.sum((values - fit)[cells] ** 2) for cells, fit in zip(hidden, starts, strict=True)))
             bar.update()
-            if len(errors) > _PATIENCE + 1 and errors[-1] > 0.99 * errors[-1 - _PATIENCE]:
+            # The error can be flat between two factors, so the path goes on until it is fitting noise.
+            if fits[0].rank > min(values.shape) / 2 and errors[-1] > 0.99 * min(errors[:-1], default=np.inf):
                 break
     # Among penalties that predict about equally well, the largest gives the simplest fit.
     return float(top * _PATH[np.argmax(np.array(errors) <= 1.01 * min(errors))])
