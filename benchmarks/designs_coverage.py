@@ -1,6 +1,6 @@
 """How often the 95% intervals of the research designs cover a simulated truth.
 
-    python benchmarks/designs_coverage.py [rd] [did] [synthetic] [--sets N] [--only WORDS]
+    python benchmarks/designs_coverage.py [rd] [did] [synthetic] [--sets N] [--only WORDS ...]
 
 Rows marked as tests give how often a true hypothesis survives at 5%.
 """
@@ -134,12 +134,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(DESIGNS))
     parser.add_argument("--sets", type=int, default=1000)
-    parser.add_argument("--only", default="")
+    parser.add_argument("--only", nargs="+", default=[""], help="designs whose names hold any of these")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", StructuralWarning)
     for family in arguments.families:
         for name, design in DESIGNS[family].items():
-            if arguments.only in name:
+            if any(words in name for words in arguments.only):
                 rates = pd.DataFrame([design(seed) for seed in range(arguments.sets)]).mean()
                 print(f"{family}, {name}:", "; ".join(f"{row} {rate:.1%}" for row, rate in rates.items()), flush=True)
 

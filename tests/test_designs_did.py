@@ -187,3 +187,13 @@ def test_a_covariate_missing_for_all_controls_in_a_period(missing):
 def test_bad_input(changed, options, message):
     with pytest.raises(DataError, match=message):
         did(TABLE.assign(**changed), **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"controls": "not_yet", "base_period": "varying", "weight": "size"}])
+def test_the_shortcut_for_large_cohorts_is_exact(options):
+    table = datasets.simulate_rollout({2: 300, 4: 300, 5: 300, 0: 300}, 5).assign(size=lambda t: 1 + t["unit"] % 2)
+    quick, slow = did(table, **options), did(table.assign(own=table["unit"]), cluster="own", **options)
+    for name, expected in slow.tables().items():
+        pd.testing.assert_frame_equal(quick.tables()[name], expected, rtol=1e-8)
+    assert_same(quick, slow)
+    assert quick.pre_trend_p_value == pytest.approx(slow.pre_trend_p_value)

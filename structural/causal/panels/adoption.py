@@ -16,6 +16,7 @@ from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 from structural.tables.frames import as_frame
 from structural.tables.sample import Sample, column_names, read_sample
+from structural.tables.values import as_labels, row_locator
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +81,10 @@ def read_adoption(table: Any, keys: dict[str, Any], roles: dict[str, Any], antic
 
 def _first_periods(column: pd.Series, panel: Panel, findings: list[Finding]) -> np.ndarray:
     name, periods = str(column.name), panel.periods
-    codes, found = pd.factorize(column, use_na_sentinel=False)
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu":
+        codes, found = as_labels(column, row_locator(column.index), fold_case=False)
+    else:
+        codes, found = pd.factorize(column, use_na_sentinel=False)
     dates = list(found)
     never, zero = (np.array([test(date) for date in dates]) for test in (is_never, is_zero))
     if zero.any() and _zero_means_never(periods, never.any(), name, findings):
@@ -90,7 +94,9 @@ def _first_periods(column: pd.Series, panel: Panel, findings: list[Finding]) -> 
     places[real], between = locate_dates([dates[place] for place in real], periods, f"Column {name!r}")
     remedy = "It must hold the unit's first treated period in every row, before treatment too, not a 0/1 indicator."
     # The many ways of writing "never" are one value.
-    chosen = panel.per_unit(np.where(never, never.argmax(), np.arange(len(dates)))[codes], name, remedy)
+    if never.sum() > 1:
+        codes = np.where(never, never.argmax(), np.arange(len(dates)))[codes]
+    chosen = panel.per_unit(codes, name, remedy)
     if between.any():
         words = (
             f"The adoption dates {listing([plain(dates[place]) for place in real[between]], 3)} fall between periods, "

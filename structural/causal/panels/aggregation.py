@@ -7,14 +7,12 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from structural.causal.panels.adjustment import Comparison
 from structural.causal.panels.adoption import Adoption
 from structural.causal.panels.cells import Cell, Plan
 from structural.causal.panels.estimates import EffectPath, largest_statistics
 from structural.causal.panels.tallies import Row, Tally, pooled
 from structural.causal.small_samples import RowwiseEstimate
 from structural.errors import listing
-from structural.numerics.satterthwaite import effective_count
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
 
@@ -43,7 +41,7 @@ class Aggregator:
         self._lead_counts = Counter(cell.cohort for cell in cells if cell.lead)
         self._leads: dict[int, Row] | None = {} if self._lead_counts.total() <= MOST_JOINT_LEADS else None
 
-    def add(self, cell: Cell, comparison: Comparison, tally: Tally) -> None:
+    def add(self, cell: Cell, tally: Tally, counts: tuple[int, int]) -> None:
         groups = [(self.events, cell.event)]
         if cell.event >= 0:
             groups += [(self.cohorts, cell.cohort), (self.periods, cell.period)]
@@ -54,19 +52,20 @@ class Aggregator:
             else:
                 tallies[key] = tally.scaled(1.0)
         row = tally.row(self.small_sample)
-        labels = {name: self.data.periods[getattr(cell, name)] for name in ("cohort", "period", "base")}
+        labels = {"cohort": cell.cohort, "period": cell.period, "base": cell.base}
         record = {"estimate": row.value, "std_error": np.linalg.norm(row.influence), "event_time": cell.event}
         record |= {"degrees": row.degrees, "stretch": row.stretch}
-        self.records.append(labels | record | dict(zip(("treated", "controls"), comparison.counts, strict=True)))
+        self.records.append(labels | record | dict(zip(("treated", "controls"), counts, strict=True)))
         if cell.lead and self._leads is not None:
             self._leads[len(self._leads)] = row
             treated = max(_LEAST_CLUSTERS, _CLUSTERS_PER_LEAD * self._lead_counts[cell.cohort])
             controls = max(_LEAST_CLUSTERS, _CLUSTERS_PER_LEAD * max(self._lead_counts.values()))
-            if round(effective_count(tally.treated)) < treated or round(effective_count(tally.matched)) < controls:
+            if (np.round(tally.sizes) < (treated, controls)).any():
                 self._leads = None
 
     def table(self) -> pd.DataFrame:
-        return pd.DataFrame(self.records)
+        table = pd.DataFrame(self.records)
+        return table.assign(**{name: self.data.periods[table[name]] for name in ("cohort", "period", "base")})
 
     def overall(self) -> Row:
         return pooled(list(self.cohorts.values())).row(self.small_sample)
@@ -91,6 +90,9 @@ class Aggregator:
 
     def pre_trend(self, study: EffectPath) -> tuple[float | None, str]:
         """Wald's test of every cohort's leads where cohorts are large enough for it, or else of the largest lead."""
+        cells = [record["estimate"] for record in self.records if record["event_time"] < -self.plan.anticipation]
+        if cells and np.abs(cells).max() <= 1e-12 * np.abs(self.data.outcome[[0, -1]]).max():
+            return 1.0, "every lead is zero"
         if self._leads:
             joint = RowwiseEstimate(description="", **row_fields(self._leads))
             return Estimate.joint_p_value(joint), f"Wald test of {len(self._leads)} cohort-period leads"

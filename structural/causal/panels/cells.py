@@ -8,8 +8,11 @@ import numpy as np
 
 from structural.causal.panels.adjustment import AdjustedComparison, Comparison, Notes
 from structural.causal.panels.adoption import Adoption
+from structural.causal.panels.moments import Moments
 from structural.causal.panels.periods import ticks
 from structural.causal.panels.tallies import Tally
+
+Counts = tuple[int, int]
 
 
 class Cell(NamedTuple):
@@ -41,21 +44,35 @@ class Plan:
                     cells.append(Cell(cohort, period, base, int(clock[period] - clock[cohort]), period <= last))
         return cells
 
-    def estimate(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Cell, Comparison, Tally]]:
+    def estimate(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Cell, Tally, Counts]]:
         """Each cell that has treated units and controls in both of its periods, in enough clusters for an error."""
+        if (moments := Moments.of(data)) is None:
+            found = self._unit_by_unit(data, cells, notes)
+        else:
+            found = (moments.compare(c.cohort, c.period, c.base, self._first_control(data, c)) for c in cells)
+        for cell, compared in zip(cells, found, strict=True):
+            if compared is not None:
+                yield cell, *compared
+            elif not cell.lead:
+                notes.skipped.append((data.label(cell.cohort), data.label(cell.period)))
+
+    def _first_control(self, data: Adoption, cell: Cell) -> int:
+        """The earliest cohort that can serve as a control."""
+        return min(max(cell.period, cell.base) + self.anticipation + 1, data.never) if self.not_yet else data.never
+
+    def _unit_by_unit(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Tally, Counts] | None]:
         balanced, adjusted = bool(data.present.all()), bool(data.feature_names)
-        known: tuple[object, ...] = ()
+        known: tuple[int, ...] = ()
         comparison = None
         for cell in cells:
-            latest = max(cell.period, cell.base) + self.anticipation
-            start = int(np.searchsorted(data.first, min(latest + 1, data.never) if self.not_yet else data.never))
-            key = (cell.cohort, start, adjusted and cell.base, balanced or cell.period)
+            start = int(np.searchsorted(data.first, self._first_control(data, cell)))
+            key = (cell.cohort, start, cell.base if adjusted or not balanced else 0, 0 if balanced else cell.period)
             if key != known:
                 known, comparison = key, self._comparison(data, cell, start, notes)
             if comparison is not None and (tally := _tally(data, cell, comparison)).measurable:
-                yield cell, comparison, tally
-            elif not cell.lead:
-                notes.skipped.append((data.label(cell.cohort), data.label(cell.period)))
+                yield tally, comparison.counts
+            else:
+                yield None
 
     def _comparison(self, data: Adoption, cell: Cell, start: int, notes: Notes) -> Comparison | None:
         members = slice(*np.searchsorted(data.first, [cell.cohort, cell.cohort + 1]))

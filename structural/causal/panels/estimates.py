@@ -26,7 +26,8 @@ def largest_statistics(covariance: np.ndarray, seed: int) -> np.ndarray:
         return np.zeros(1)
     correlation = covariance[np.ix_(varying, varying)] / np.outer(spread[varying], spread[varying])
     noise = np.random.default_rng(seed).standard_normal((len(correlation), _DRAWS))
-    return np.abs(root(correlation) @ noise).max(axis=0)
+    statistics = root(correlation) @ noise
+    return np.abs(statistics, out=statistics).max(axis=0)
 
 
 @storable

@@ -40,7 +40,8 @@ class Panel:
         grid = f"A grid of {len(units):,} units by {len(periods):,} periods"
         require_memory(4 * len(units) * len(periods), grid, "Check unit= and period=, or use coarser periods.")
         unit_codes = unit_codes.astype(np.intp)
-        cells = period_codes.astype(np.intp) * len(units) + unit_codes
+        cells = np.multiply(period_codes, len(units), dtype=np.intp)
+        cells += unit_codes
         present = np.zeros(len(periods) * len(units), bool)
         present[cells] = True
         panel = cls(units.rename(unit), periods.rename(period), unit_codes, cells, present.reshape(len(periods), -1))
@@ -71,7 +72,7 @@ class Panel:
         """The one value that a column must have for each unit."""
         found = np.empty(len(self.units), values.dtype)
         found[self.unit_codes] = values
-        if (differs := found[self.unit_codes] != values).any():
+        if (differs := found.take(self.unit_codes) != values).any():
             changing = self.units[np.unique(self.unit_codes[differs])]
             raise DataError(
                 f"Column {name!r} changes within {len(changing):,} of {len(self.units):,} units "

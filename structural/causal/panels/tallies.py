@@ -1,6 +1,6 @@
 """Averages of effects with their influence functions, and the intervals that small cohorts call for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from structural.numerics.satterthwaite import effective_count, residual_moments
 
 # With this many effective clusters on both sides the usual normal interval is kept.
-_ENOUGH = 100
+ENOUGH = 100
 
 
 class Row(NamedTuple):
@@ -31,6 +31,7 @@ class Tally:
         other: `mass` times its influence as a control.
         matched: Its weight as a control.
         inflation: How much fitting covariates has shrunk the controls' squared residuals.
+        known_sizes: A cell's `sizes`, where its arrays have been rotated and no longer show them.
     """
 
     mass: float
@@ -40,11 +41,17 @@ class Tally:
     treated: np.ndarray
     other: np.ndarray
     matched: np.ndarray
+    known_sizes: tuple[float, ...] | None = None
+
+    @property
+    def sizes(self) -> tuple[float, ...]:
+        """The effective numbers of treated and control clusters."""
+        return self.known_sizes or (effective_count(self.treated), effective_count(self.matched))
 
     def scaled(self, factor: float) -> "Tally":
         """A copy that counts `factor` times as much in a sum."""
-        arrays = (factor * part for part in (self.own, self.treated, self.other, self.matched))
-        return Tally(factor * self.mass, self.value, self.inflation, *arrays)
+        own, treated, other, matched = (factor * part for part in (self.own, self.treated, self.other, self.matched))
+        return replace(self, mass=factor * self.mass, own=own, treated=treated, other=other, matched=matched)
 
     def add(self, more: "Tally", *, fixed_shares: bool = False) -> None:
         """Take in another average. Unless their shares are fixed, the gap between the two adds to the variance."""
@@ -62,7 +69,7 @@ class Tally:
 
     def row(self, small_sample: bool) -> Row:
         influence = (self.own + self.other) / self.mass
-        if min(effective_count(self.treated), effective_count(self.matched)) >= _ENOUGH:
+        if min(self.sizes) >= ENOUGH:
             return Row(self.value, influence)
         treated = _Group.of(self.own / self.mass, self.treated / self.mass, 1.0)
         controls = _Group.of(self.other / self.mass, self.matched / self.mass, self.inflation)
