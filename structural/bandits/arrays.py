@@ -15,7 +15,7 @@ State = dict[str, Any]
 
 
 def namespace(array: Array) -> Any:
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
+    return np if isinstance(array, np.ndarray) else jnp
 
 
 def special(array: Array) -> Any:
@@ -31,11 +31,18 @@ def replaced(array: Array, index: Any, value: Any) -> Array:
     return array
 
 
-def vector(xp: Any, *scalars: Any) -> Array:
-    return xp.asarray(scalars, dtype=float)
+def scalars(array: Array) -> Any:
+    """A vector's entries. Arithmetic is several times quicker on Python's floats than on NumPy's."""
+    return array.tolist() if isinstance(array, np.ndarray) else list(array)
+
+
+def larger(first: Any, second: Any) -> Any:
+    return max(first, second) if isinstance(first, float) else jnp.maximum(first, second)
 
 
 def project(matrices: Array, rows: Array) -> Array:
     """`matrices[arm] @ row` for every arm, and for one row or several."""
-    flat = rows @ matrices.reshape(-1, matrices.shape[-1]).T
-    return flat.reshape(*rows.shape[:-1], *matrices.shape[:-1])
+    arms, height, width = matrices.shape
+    if rows.ndim == 1:
+        return matrices.reshape(-1, width).dot(rows).reshape(arms, height)
+    return (rows @ matrices.reshape(-1, width).T).reshape(-1, arms, height)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from structural.bandits import chances
-from structural.bandits.arrays import Array, State, namespace, replaced, vector
+from structural.bandits.arrays import Array, State, namespace, replaced
 from structural.bandits.core import Core
 
 
@@ -24,5 +24,5 @@ class BernoulliCore(Core):
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         counts, shapes = state["counts"], state["shapes"]
-        own = shapes[arm] + vector(namespace(shapes), reward, 1 - reward)
+        own = shapes[arm] + namespace(shapes).array([reward, 1 - reward])
         return {"counts": replaced(counts, arm, counts[arm] + 1), "shapes": replaced(shapes, arm, own)}

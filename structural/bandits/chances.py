@@ -15,10 +15,17 @@ _FEW_ARMS = 16
 _EVEN_SPREADS = 2.0
 
 
-def greedy(scores: Array, available: Array | None) -> Array:
-    """All on the best arm, or on the first of several."""
-    xp = namespace(scores)
-    return 1.0 * (_masked(scores, available).argmax(-1)[..., None] == xp.arange(scores.shape[-1]))
+def best(scores: Array, available: Array | None) -> Array:
+    """The best arm, or the first of several."""
+    return _masked(scores, available).argmax(-1)
+
+
+def certain(arm: Array, arms: int) -> Array:
+    if isinstance(arm, np.integer):
+        chances = np.zeros(arms)
+        chances[arm] = 1.0
+        return chances
+    return 1.0 * (arm[..., None] == np.arange(arms))
 
 
 def best_of_normals(mean: Array, spread: Array, available: Array | None) -> Array:
@@ -55,8 +62,8 @@ def best_of_betas(successes: Array, failures: Array, available: Array | None) ->
 def best_of_draws(values: Array, available: Array | None) -> Array:
     """The share of the draws, on the last axis but one, in which each arm is the best. Ties are shared."""
     values = _masked(values, None if available is None else available[..., None, :])
-    best = values == values.max(-1, keepdims=True)
-    return (best / best.sum(-1, keepdims=True)).mean(-2)
+    wins = values == values.max(-1, keepdims=True)
+    return (wins / wins.sum(-1, keepdims=True)).mean(-2)
 
 
 def floored(chances: Array, floor: Array, available: Array | None) -> Array:

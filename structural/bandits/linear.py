@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import kstwobign
 
 from structural.bandits import chances, regression
-from structural.bandits.arrays import Array, State, namespace, project, replaced, special, vector
+from structural.bandits.arrays import Array, State, larger, namespace, project, replaced, scalars, special
 from structural.bandits.core import Core
 
 # A logistic variable is a normal one times twice a Kolmogorov variable. So a logit is a mixture of probits, and the
@@ -18,6 +18,7 @@ _PROBIT_SHARES = _PROBIT_SPREADS * kstwobign.pdf(_PROBIT_SPREADS / 2)
 _PROBIT_SHARES /= _PROBIT_SHARES.sum()
 _MOST_SURPRISE = 4.0
 _DEFAULT_BONUS = 1.5
+_TINY = 1e-300
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,7 +50,7 @@ class IndexCore(Core):
     def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
         mean, spread = self.index(state, context)
         if not self.alpha:
-            return chances.greedy(mean, available)
+            return chances.certain(chances.best(mean, available), self.arms)
         return chances.best_of_normals(mean, spread * (self.alpha * self.scale(state)), available)
 
 
@@ -57,8 +58,9 @@ class IndexCore(Core):
 class LinearCore(IndexCore):
     """Weighted ridge regression. A reward's weight is `1 / max(clip, propensity)`, so a `clip` of one is no balancing.
 
-    `sums` holds each arm's weights, squared weights and penalised residual sum of squares, and `rewards` the count,
-    mean and centred sum of squares of all rewards.
+    `sums` holds, by arm, the weights, their squares, the penalised residual sum of squares, that sum with weights that
+    average one, and one more than its degrees of freedom. `totals` holds the count, mean and centred sum of squares of
+    all rewards, and the last two of `sums` over all arms.
     """
 
     clip: float
@@ -66,42 +68,46 @@ class LinearCore(IndexCore):
     intercept_precision: ClassVar[float] = 1e-8
 
     def init(self, seed: int) -> State:
-        return super().init(seed) | {"sums": np.zeros((self.arms, 3)), "rewards": np.zeros(3)}
+        sums = np.tile([_TINY, _TINY, 0, 0, 1], (self.arms, 1))
+        return super().init(seed) | {"sums": sums, "totals": np.array([0.0, 0, 0, 0, 1])}
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
-        xp, block = namespace(state["blocks"]), state["blocks"][arm]
-        weight = 1 / xp.maximum(propensity, self.clip) if self.clip < 1 else 1.0
-        whitened, variance, predicted = regression.read(block, self.design(context))
-        gain, error = weight / (1 + weight * variance), reward - predicted[0]
-        block = regression.absorbed(block, whitened, variance, weight, vector(xp, gain * error))
-        count, mean, squares = state["rewards"][0] + 1, state["rewards"][1], state["rewards"][2]
-        gap = reward - mean
-        return state | {
-            "counts": replaced(state["counts"], arm, state["counts"][arm] + 1),
-            "blocks": replaced(state["blocks"], arm, block),
-            "sums": replaced(state["sums"], arm, state["sums"][arm] + vector(xp, weight, weight**2, gain * error**2)),
-            "rewards": vector(xp, count, mean + gap / count, squares + gap * gap * (1 - 1 / count)),
+        xp, block, played = namespace(context), state["blocks"][arm], state["counts"][arm] + 1
+        weight = 1 / larger(propensity, self.clip) if self.clip < 1 else 1.0
+        projected, variance = regression.read(block, self.design(context))
+        error = reward - projected[-1]
+        step = error * weight / (1 + weight * variance)
+        weights, square_weights, residuals, old_scaled, old_degrees = scalars(state["sums"][arm])
+        weights, residuals = weights + weight, residuals + step * error
+        scaled, degrees = residuals * played / weights, played + (not self.intercept)
+        count, mean, squares, all_scaled, all_degrees = scalars(state["totals"])
+        gap, count = reward - mean, count + 1
+        moments = count, mean + gap / count, squares + gap * gap * (1 - 1 / count)
+        sums = xp.array([weights, square_weights + weight * weight, residuals, scaled, degrees])
+        return {
+            **state,
+            "counts": replaced(state["counts"], arm, played),
+            "blocks": replaced(state["blocks"], arm, regression.absorbed(block, projected, variance, weight, step)),
+            "sums": replaced(state["sums"], arm, sums),
+            "totals": xp.array([*moments, all_scaled + scaled - old_scaled, all_degrees + degrees - old_degrees]),
         }
 
     def scale(self, state: State) -> Array:
         variance = self._noise_variance(state) if self.noise is None else np.full(self.arms, self.noise**2)
         if self.clip < 1:
             # Weights add no information: this is the sandwich covariance if they are unrelated to the context.
-            variance = variance * (state["sums"][:, 1] + 1e-300) / (state["sums"][:, 0] + 1e-300)
-        return variance**0.5
+            variance = variance * (state["sums"][:, 1] / state["sums"][:, 0])
+        return namespace(variance).sqrt(variance)
 
     def _noise_variance(self, state: State) -> Array:
         """Each arm's mean squared residual, with the spread of all rewards as one more residual.
 
         It is kept above the pooled figure. Else an arm whose first rewards were all zero would look certain.
         """
-        xp, counts, sums = namespace(state["counts"]), state["counts"], state["sums"]
-        count, mean, squares = state["rewards"][0], state["rewards"][1], state["rewards"][2]
+        sums, (count, mean, squares, scaled, degrees) = state["sums"], scalars(state["totals"])
         prior = squares / (count + (count == 0)) + mean * mean * ((squares == 0) if self.intercept else 1.0)
         prior = prior + (prior == 0)
-        residuals = sums[:, 2] * counts / (sums[:, 0] + 1e-300) if self.clip < 1 else sums[:, 2]
-        degrees = xp.maximum(counts - 1, 0.0) if self.intercept else counts
-        return xp.maximum((prior + residuals) / (1 + degrees), (prior + residuals.sum()) / (1 + degrees.sum()))
+        return namespace(sums).maximum((sums[:, 3] + prior) / sums[:, 4], (scaled + prior) / degrees)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,12 +121,23 @@ class UpperBoundCore(LinearCore):
         return super().init(seed) | (assignment if self.clip < 1 else {})
 
     def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
+        return chances.certain(self._highest(state, context, available, number), self.arms)
+
+    def choose(
+        self, state: State, context: Array, available: Array | None, number: Array, uniform: Array
+    ) -> tuple[Array, Array]:
+        if self.floor:
+            return super().choose(state, context, available, number, uniform)
+        arm = self._highest(state, context, available, number)
+        return arm, chances.certain(arm, self.arms)
+
+    def _highest(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
         xp, (mean, spread) = namespace(context), self.index(state, context)
         bound = mean + spread * (_DEFAULT_BONUS * self.scale(state) if self.follows_noise else self.alpha)
         if not isinstance(number, int) or number < self.arms:
             opening = (xp.asarray(number)[..., None] == xp.arange(self.arms)) & (state["counts"] == 0)
             bound = xp.where(opening, np.inf, bound)
-        return chances.greedy(bound, available)
+        return chances.best(bound, available)
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         if self.clip < 1:
@@ -141,14 +158,14 @@ class LogisticCore(IndexCore):
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         block = state["blocks"][arm]
         xp, sign = namespace(block), 2 * reward - 1
-        whitened, variance, predicted = regression.read(block, self.design(context))
+        projected, variance = regression.read(block, self.design(context))
         sharpness = (_PROBIT_SPREADS**2 + variance) ** -0.5
-        scores = sharpness * xp.maximum(sign * predicted[0], -_MOST_SURPRISE / sharpness[-1])
+        scores = sharpness * xp.maximum(sign * projected[-1], -_MOST_SURPRISE / sharpness[-1])
         densities = _PROBIT_SHARES * sharpness * xp.exp(-(scores**2) / 2) / np.sqrt(2 * np.pi)
         chance = _PROBIT_SHARES @ special(block).ndtr(scores)
         slope = densities.sum() / chance
         curvature = xp.maximum(slope**2 + densities @ (sharpness * scores) / chance, 0.0)
         weight = curvature / (1 - variance * curvature)
-        block = regression.absorbed(block, whitened, variance, weight, vector(xp, sign * slope))
+        block = regression.absorbed(block, projected, variance, weight, sign * slope)
         counts = replaced(state["counts"], arm, state["counts"][arm] + 1)
         return {"counts": counts, "blocks": replaced(state["blocks"], arm, block)}

@@ -7,7 +7,7 @@ updated directly, `R'R` cannot lose positive definiteness to rounding.
 
 import numpy as np
 
-from structural.bandits.arrays import Array, namespace
+from structural.bandits.arrays import Array, namespace, replaced
 
 
 def prior_block(precisions: np.ndarray, outputs: int = 1) -> np.ndarray:
@@ -19,18 +19,19 @@ def with_constant(context: Array) -> Array:
     return xp.concatenate([xp.ones((*context.shape[:-1], 1)), context], axis=-1)
 
 
-def read(block: Array, row: Array) -> tuple[Array, Array, Array]:
-    """`R @ row`, its squared length, and the predictions."""
-    projected, size = block @ row, block.shape[1]
-    whitened = projected[:size]
-    return whitened, whitened @ whitened, projected[size:]
+def read(block: Array, row: Array) -> tuple[Array, Array]:
+    """`block @ row`, which ends with the predictions, and the squared length of the rest."""
+    projected = block.dot(row)
+    whitened = projected[: row.size]
+    variance = whitened.dot(whitened)
+    return projected, float(variance) if isinstance(variance, float) else variance
 
 
-def absorbed(block: Array, whitened: Array, variance: Array, weight: Array, steps: Array) -> Array:
+def absorbed(block: Array, projected: Array, variance: Array, weight: Array, steps: Array) -> Array:
     """The block after a row of that weight, with the coefficients moved by `steps` times `R'R @ row`."""
-    xp, growth = namespace(block), 1 + weight * variance
-    direction = whitened @ block[: block.shape[1]]
-    moves = xp.concatenate([whitened * (-weight / (growth + growth**0.5)), steps])
+    size, growth = block.shape[1], 1 + weight * variance
+    direction = projected[:size].dot(block[:size])
+    moves = replaced(projected * (-weight / (growth + growth**0.5)), slice(size, None), steps)
     return block + moves[:, None] * direction
 
 
@@ -40,9 +41,10 @@ def learn_assignment(block: Array, context: Array, arm: Array) -> tuple[Array, A
     The Hessian is replaced by a bound that all arms share, so that one square root serves them all.
     """
     xp = namespace(block)
-    whitened, variance, index = read(block, with_constant(context))
+    projected, variance = read(block, with_constant(context))
+    index = projected[block.shape[1] :]
     odds = xp.exp(index - index.max())
     chance = odds / odds.sum()
     weight = 2 * (chance * (1 - chance)).max() + 0.02
     steps = ((xp.arange(index.size) == arm) - chance) / (1 + weight * variance)
-    return absorbed(block, whitened, variance, weight, steps), chance[arm]
+    return absorbed(block, projected, variance, weight, steps), chance[arm]
