@@ -9,7 +9,8 @@ from structural.errors import DataError, listing
 from structural.numerics.regression import regress
 
 METHODS = ("dr", "ipw", "regression")
-_TREATED_PER_COEFFICIENT = 3
+# Treated units for each coefficient: too few for a logit, and few enough for it to separate them by chance.
+_TOO_FEW, _SEPARABLE = 3, 10
 _UNMATCHED_LIMIT = 0.25
 _NEWTON_STEPS = 30
 
@@ -61,35 +62,39 @@ class AdjustedComparison(Comparison):
     ) -> None:
         super().__init__(treated, controls)
         self.basis = basis = _basis(treated, controls, features, np.array(names), cohort, notes)
-        if method != "regression" and self.counts[0] < _TREATED_PER_COEFFICIENT * len(basis):
-            # A logit can separate so few units by chance.
-            method, notes.unweighted[cohort] = "regression", None
-        self.regressed, self.weighted = method != "ipw", method != "regression"
         self.reweighted = np.zeros(len(treated))
-        if self.weighted:
-            self._reweight(cohort, notes)
+        self.weighted = method != "regression" and self._reweight(cohort, notes)
+        self.regressed = method != "ipw" or not self.weighted
+        if method != "regression" and not self.weighted:
+            notes.unweighted[cohort] = None
         self.matched = self.reweighted
         if self.regressed:
             self.solver = np.linalg.solve((basis * controls) @ basis.T, basis * controls)
             self.matched = self.reweighted + (basis @ (treated - self.reweighted)) @ self.solver
             self.inflation = max(self.counts[1] - 1, 1) / max(self.counts[1] - len(basis), 1)
 
-    def _reweight(self, cohort: object, notes: Notes) -> None:
+    def _reweight(self, cohort: object, notes: Notes) -> bool:
+        """Weight the controls by their odds of treatment, unless the cohort is too small for that."""
+        if (per_coefficient := self.counts[0] / len(self.basis)) < _TOO_FEW:
+            return False
         weights = self.treated + self.controls
         index, self.information = _logit(self.basis, self.treated, weights)
         odds = np.exp(np.minimum(index, 50))
         # One control like such a unit would have to stand in for the whole cohort.
         unmatched = self.treated @ (odds > self.mass / self.controls.sum() * max(self.counts[1], 50)) / self.mass
+        if unmatched > _UNMATCHED_LIMIT / 5:
+            notes.unmatched[cohort] = None
         if unmatched > _UNMATCHED_LIMIT:
+            if per_coefficient < _SEPARABLE:
+                return False
             raise DataError(
                 f"There is almost no overlap: by their covariates, {unmatched:.0%} of cohort {cohort} resemble no "
                 "control. Leave out the covariates that tell them apart, drop those units, or extrapolate with "
                 "method='regression'."
             )
-        if unmatched > _UNMATCHED_LIMIT / 5:
-            notes.unmatched[cohort] = None
         self.surprise = self.treated - weights * expit(index)
         self.reweighted = self.controls * odds * (self.mass / (self.controls @ odds))
+        return True
 
     def effect(self, change: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
         residuals = change - (self.solver @ change) @ self.basis if self.regressed else change

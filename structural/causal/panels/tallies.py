@@ -83,7 +83,7 @@ class Tally:
     def _placebo_row(self, treated: "_Group", controls: "_Group") -> Row:
         """A lone cluster's error is unseen, so it is taken to vary as much as those of the other group do."""
         lone, many = (treated, controls) if treated.single else (controls, treated)
-        influence = many.scores + lone.shares * np.linalg.norm(many.scores) / np.linalg.norm(many.shares)
+        influence = many.scores * np.sqrt(1 + lone.shares @ lone.shares / (many.shares @ many.shares))
         return Row(self.value, influence, _degrees(many), placebo=True)
 
     @property
