@@ -62,15 +62,15 @@ def first_price(design: str, method: str, seed: int) -> dict[str, float]:
 
 
 def position(method: str, score_sd: float, seed: int) -> dict[str, float]:
-    """Each seed draws new advertisers. The truth is the revenue of 300,000 auctions that are actually run."""
+    """Each seed draws new advertisers. The truth is the revenue of 100,000 auctions that are actually run."""
     design = {"advertisers": 8, "score_sd": score_sd, "query_sd": 0.2, "score_signal": 0.5, "seed": seed}
     try:
-        worlds = [datasets.simulate_search(queries=300_000, format=format, **design) for format in ("gsp", "vcg")]
+        worlds = [datasets.simulate_search(queries=100_000, format=format, **design) for format in ("gsp", "vcg")]
     except ConvergenceError:
         return {"no_equilibrium": True}
-    gsp, vcg = ((world["price"] * world["click_rate"]).sum() / 300_000 for world in worlds)
-    log = worlds[0][worlds[0]["query"] < 50_000]
-    fit = auctions.PositionAuction().fit(auctions.SearchLog(log), method, progress=False)
+    gsp, vcg = ((world["price"] * world["click_rate"]).sum() / 100_000 for world in worlds)
+    log, draws = worlds[0][worlds[0]["query"] < 50_000], 50 if method == "svi" else None
+    fit = auctions.PositionAuction().fit(auctions.SearchLog(log), method, draws=draws, progress=False)
     values, truth = fit.valuations(), log.groupby("advertiser")["value"].first().to_numpy()
     revenue = cf.evaluate(fit, cf.AuctionFormat("vcg"), draws=100, progress=False).summary().loc[("revenue", "all")]
     # One who is always first or always last bids its value, which is then its own bound up to rounding.
