@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from structural.counterfactual import categories
+from structural.counterfactual import baskets, categories
 from structural.counterfactual.checks import extrapolation_findings, review_solutions, review_surplus
 from structural.counterfactual.families import require_options, solve_by_family
 from structural.counterfactual.plan import Economy, Plan
@@ -57,11 +57,15 @@ def evaluate(
             estimate alone.
         seed: Decides which draws.
         progress: Whether long work shows a progress bar.
-        **options: Those of an auction or dynamic fit's `solve_scenarios`.
+        **options: Those of an auction or dynamic fit's `solve_scenarios`. For a `Shopper`, `costs` by item, and a
+            `margin` for the items without one.
     """
-    if hasattr(fit, "solve_scenarios"):
+    if (solver := baskets.SOLVERS.get(type(fit))) or hasattr(fit, "solve_scenarios"):
         given = {"supply": supply, "outside_share": outside_share, "at": at, "size": size, "demand": demand}
         options |= {name: value for name, value in given.items() if value is not None}
+        if solver:
+            require_options(solver, options)
+            return solver(fit, scenarios, prepare, draws=draws, seed=seed, progress=progress, **options)
         return solve_by_family(fit, scenarios, draws=draws, seed=seed, progress=progress, **options)
     require_options(evaluate, options)
     if narrowed := isinstance(fit, ShoppingFit):

@@ -12,10 +12,11 @@ import pandas as pd
 
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.shopping.audit import Audit, audit_panel
-from structural.shopping.keys import hashed, table_with
+from structural.shopping.keys import coded, hashed, table_with
 from structural.shopping.panel import Panel, code_tables
-from structural.shopping.transactions import Roles, build_tables, split_of
+from structural.shopping.transactions import NO_CATEGORIES, Roles, build_tables, split_of
 from structural.storable import storable
+from structural.tables.frames import match
 
 _COLUMNS = {
     "trips": ("trip", "user", "period"),
@@ -36,7 +37,7 @@ class ShoppingData:
         purchases: `trip`, `item`.
         prices: `item`, `period`, `price`, and any controls. An item with no price in a period is unavailable then.
             A 1/0 column `imputed` marks prices that were filled in.
-        items: `item`, `category`, and any attributes.
+        items: `item`, `category`, and any attributes. `Shopper` needs neither the categories nor the table.
         users: `user`, and any demographics. Users and values may be missing.
         multiple: What several items of one category on one trip mean: an `"error"`; `"one"`, which keeps one of
             them at random; or `"all"`, for models of whole baskets.
@@ -49,7 +50,7 @@ class ShoppingData:
     trips: Any
     purchases: Any
     prices: Any
-    items: Any
+    items: Any = None
     users: Any = None
     _: KW_ONLY
     multiple: str = "error"
@@ -59,6 +60,11 @@ class ShoppingData:
 
     def __post_init__(self) -> None:
         require_one_of("multiple", self.multiple, ("error", "one", "all"))
+        listed = table_with(self.prices, "prices", ("item",))[["item"]] if self.items is None else None
+        items = table_with(self.items, "items", ("item",)) if listed is None else listed.drop_duplicates()
+        if match("category", items.columns) is None:
+            object.__setattr__(self, "items", items.assign(category=coded(items, "item", "items")[0]))
+            object.__setattr__(self, "notes", (*self.notes, NO_CATEGORIES))
         for name, columns in _COLUMNS.items():
             if name != "users" or self.users is not None:
                 object.__setattr__(self, name, table_with(getattr(self, name), name, columns))
@@ -74,7 +80,7 @@ class ShoppingData:
         trip: str | Sequence[str] = "trip",
         period: str = "period",
         item: str = "item",
-        category: str = "category",
+        category: str | None = "category",
         price: str | None = None,
         spend: str | None = None,
         quantity: str | None = None,
@@ -98,7 +104,8 @@ class ShoppingData:
         Args:
             lines: A row per item bought. Lines of items that are not modelled still show that a trip took place.
             user, trip, period, item, category: The columns with these roles. `trip` may be several, and may restart
-                for each user. `category` may be a column of `items`.
+                for each user. `category` may be a column of `items`, or None for `Shopper`: every purchase is then
+                kept, and `categories=` counts items.
             price: The column of unit prices paid, net of discounts open to everyone; by default `"price"`.
             spend, quantity: In place of `price`, the line's value and its number of units.
             regular_price: The unit price before discounts. It improves the prices of periods without a sale.
@@ -110,6 +117,8 @@ class ShoppingData:
             categories, items_per_category: Keep only this many of the best sellers.
             seed: Decides the split, and which of several items of one category is kept.
         """
+        # A study file cannot spell None.
+        category = None if category is False else category
         roles = Roles(user, trip, period, item, category, price, spend, quantity, regular_price)
         limits = {
             "min_trips": min_trips,

@@ -12,6 +12,7 @@ from structural.tables.frames import as_frame, column_name, match
 from structural.tables.values import as_numbers, row_locator
 
 PARTS = np.array(["train", "validation", "test"])
+NO_CATEGORIES = "No categories were given, so each item is in one of its own."
 # Goods sold by weight ring up as one unit at any value, so few of their buyers agree on a price.
 _SAME_PRICE, _MIN_AGREEMENT, _MIN_LINES_TO_JUDGE = 0.02, 0.55, 3
 _NEARBY, _EDGE = 9, 5
@@ -22,7 +23,7 @@ class Roles(NamedTuple):
     trip: str | Sequence[str]
     period: str
     item: str
-    category: str
+    category: str | None
     price: str | None
     spend: str | None
     quantity: str | None
@@ -48,7 +49,7 @@ def build_tables(
     for name, value in limits.items():
         if value is not None:
             require_count(name, value, 0 if name == "max_gap" else 1)
-    frame, notes = as_frame(lines), []
+    frame, notes = as_frame(lines), [NO_CATEGORIES] * (roles.category is None)
     rows, labels = _coded_lines(frame, roles)
     if (void := ~(rows["price"] > 0).to_numpy()).any():
         notes.append(f"{void.sum():,} of {void.size:,} lines have no positive price and quantity, and were dropped.")
@@ -138,9 +139,12 @@ def _rounded(prices: np.ndarray) -> np.ndarray:
 
 def _catalogue(frame: pd.DataFrame, roles: Roles, items: Any, labels: pd.Index) -> pd.DataFrame:
     """A row for each item code, with its `category` and any attributes."""
-    keys = {roles.item: "item", roles.category: "category"}
+    keys = {roles.item: "item", roles.category or "category": "category"}
     table = None if items is None else _keyed(items, "items", {roles.item: "item"})
-    if table is not None and match(roles.category, table.columns) is not None:
+    if roles.category is None:
+        table = pd.DataFrame({"item": labels}) if table is None else table
+        table = table.assign(category=coded(table, "item", "items")[0])
+    elif table is not None and match(roles.category, table.columns) is not None:
         table = _keyed(table, "items", keys)
     else:
         own = frame[[column_name(frame, name, f"{role}=") for name, role in keys.items()]].set_axis(

@@ -1,10 +1,23 @@
 """One declaration for each family of models."""
 
-from structural.studies.families import auctions, bandits, causal, choice, designs, dynamic, forests, markets, shopping
+from structural.studies.families import (
+    auctions,
+    bandits,
+    baskets,
+    causal,
+    choice,
+    designs,
+    dynamic,
+    forests,
+    markets,
+    shopping,
+)
 
 FAMILIES = [
     choice.FAMILY,
     shopping.FAMILY,
+    baskets.FAMILY,
+    baskets.PLACES,
     markets.FAMILY,
     dynamic.FAMILY,
     auctions.FAMILY,
