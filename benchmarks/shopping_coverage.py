@@ -1,18 +1,22 @@
 """How often the nested factorization's intervals cover a simulated truth, and how SVI's compare with NUTS's.
 
 python benchmarks/shopping_coverage.py truth [DATA_SETS]
+python benchmarks/shopping_coverage.py thin [DATA_SETS]
 python benchmarks/shopping_coverage.py nuts
 """
 
 import sys
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from structural import StructuralWarning, datasets, shopping
 from structural import counterfactual as cf
+from structural.counterfactual.coupon_sources import Offer, source_of
+from structural.counterfactual.replay import replay
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from shopping_helpers import true_coupon_gains, true_own_elasticities
@@ -25,15 +29,46 @@ def one_data_set(seed: int) -> pd.DataFrame:
     plan = cf.target_coupons(fit, 0, 0.3, 0.3, cost=0.5, cross_check=False, draws=100)
     gain = true_coupon_gains(data, truth, 0, 0.3, 0.5)[plan.recipients].sum()
     parts = {
-        "elasticity": fit.own_elasticities(draws=60).summary().assign(truth=true_own_elasticities(data, truth)),
+        "elasticity": fit.own_elasticities().summary().assign(truth=true_own_elasticities(data, truth)),
         "lambda": fit.summary().filter(like="lambda", axis=0).assign(truth=truth.nesting),
         "coupon gain": plan.summary().loc[[("model", "individual", "own_profit")]].assign(truth=gain),
+        "replayed gain": pd.DataFrame([replayed(fit, truth, place) for place in range(5)]).dropna(),
+    }
+    return pd.concat({name: part.reset_index(drop=True) for name, part in parts.items()})
+
+
+def replayed(fit: shopping.ShoppingFit, truth: Any, place: int) -> dict[str, float]:
+    """For the best 30% of users by their true gains, a list that has not seen these trips."""
+    gains, source = true_coupon_gains(fit.data, truth, place, 0.3, 0.5), source_of(fit, place, None, False)
+    offer, best = Offer(place, 0.3, np.full(5, 0.5)), gains > np.quantile(gains, 0.7)
+    history = source.history(fit.data, offer)
+    found = replay(history, offer, best[None] * 1.0, history.trips.sum(), 400, 0)
+    draws = np.full(2, np.nan) if found is None else found[0][:, 0, 0]
+    columns = (draws.mean(), draws.std(), *np.quantile(draws, [0.025, 0.975]), gains[best].sum())
+    return dict(zip(("estimate", "std_error", "lower", "upper", "truth"), columns, strict=True))
+
+
+def one_thin_data_set(seed: int) -> pd.DataFrame:
+    data, truth = datasets.simulate_shopping(6000, 10, 20, 52, purchase_rate=0.03, truth=True, seed=seed)
+    fit = shopping.NestedFactorization(controls=["mailer"]).fit(data, progress=False)
+    rows, own = fit.summary(), fit.own_elasticities("c0", draws=100).summary()
+    parts = {
+        "elasticity": own.assign(truth=true_own_elasticities(data, truth, [0])),
+        "lambda": rows.filter(like="lambda", axis=0).assign(truth=truth.nesting),
+        "mailer": rows.loc[["mailer"]].assign(truth=truth.mailer),
     }
     return pd.concat({name: part.reset_index(drop=True) for name, part in parts.items()})
 
 
 def truth(data_sets: str = "20") -> None:
-    rows = pd.concat([one_data_set(seed) for seed in range(int(data_sets))])
+    report(pd.concat([one_data_set(seed) for seed in range(int(data_sets))]))
+
+
+def thin(data_sets: str = "8") -> None:
+    report(pd.concat([one_thin_data_set(seed) for seed in range(1, int(data_sets) + 1)]))
+
+
+def report(rows: pd.DataFrame) -> None:
     rows["covered"] = rows["truth"].between(rows["lower"], rows["upper"])
     rows["z"] = (rows["estimate"] - rows["truth"]) / rows["std_error"]
     groups = rows.groupby(level=0)
@@ -56,4 +91,4 @@ def nuts() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", StructuralWarning)
-    {"truth": truth, "nuts": nuts}[sys.argv[1] if sys.argv[1:] else "truth"](*sys.argv[2:])
+    {"truth": truth, "thin": thin, "nuts": nuts}[sys.argv[1] if sys.argv[1:] else "truth"](*sys.argv[2:])

@@ -67,8 +67,8 @@ def both_stages(saved: str) -> None:
 
 
 def scale(*users: str) -> None:
-    for count in users or ("10000", "100000"):
-        print(f"{int(count):,} users", in_fresh_process(__file__, "large", count))
+    for count in users or ("10000", "30000"):
+        print(f"{int(count):,} users", in_fresh_process(__file__, "large", count, "4"))
 
 
 def large(users: str, epochs: str | None = None) -> None:
@@ -83,11 +83,12 @@ def large(users: str, epochs: str | None = None) -> None:
             "seconds": time.perf_counter() - began,
             "converged": "not converged" not in fit.diagnostics(),
         }
+        estimates = fit.summary()["estimate"]
         found |= {f"{stage}_epochs": len(trace) for stage, trace in fit.traces.items()}
         return (
             found
             | {f"{stage}_epoch_seconds": float(trace["seconds"].median()) for stage, trace in fit.traces.items()}
-            | {"mailer": fit.summary()["estimate"]["mailer"]}
+            | {"mailer": estimates["mailer"], "lambda": estimates.filter(like="lambda").mean()}
         )
 
     measure(run, repeat=False)

@@ -19,9 +19,9 @@ def true_sales(data, truth, category, scale=1.0):
     return np.exp(utility - inclusive) * buy * panel.occasion_trips, np.nan_to_num(prices)
 
 
-def true_own_elasticities(data, truth):
+def true_own_elasticities(data, truth, categories=None):
     found = []
-    for category in range(len(truth.nesting)):
+    for category in categories or range(len(truth.nesting)):
         before = true_sales(data, truth, category)[0].sum(axis=1)
         for place, step in enumerate(1e-5 * np.eye(len(before))):
             found.append(

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from numpyro import handlers
 from scipy import stats
 
 import structural
@@ -152,6 +153,31 @@ def test_an_item_whose_price_never_moves_is_flagged():
     audit = ShoppingData(**tables(prices=prices)).audit()
     assert "1 of 15 items (4) never moves" in audit.diagnostics().problems[0]
     assert audit.plot().axes
+
+
+def test_a_price_a_hundred_times_too_high_is_flagged():
+    prices = SIMULATED.prices.assign(
+        price=SIMULATED.prices["price"] * np.append(100, np.ones(len(SIMULATED.prices) - 1))
+    )
+    assert "over 8 times above or below" in ShoppingData(**tables(prices=prices)).audit().diagnostics().problems[0]
+
+
+def test_the_poisson_numpyro_model_has_the_stated_likelihood():
+    panel, rng = SIMULATED.panel, np.random.default_rng(0)
+    values = {"user_factors": rng.gamma(2, size=(200, 2)), "item_factors": rng.gamma(2, size=(15, 2))}
+    values |= {"activity": np.ones(200), "popularity": np.ones(15)}
+    site = handlers.trace(handlers.substitute(PoissonFactorization(2).numpyro_model, values)).get_trace(SIMULATED)[
+        "purchases"
+    ]
+    on_offer = SIMULATED.trips.merge(SIMULATED.prices).groupby("item").size().to_numpy() / len(SIMULATED.trips)
+    rates = np.outer(panel.user_trips / panel.user_trips.mean(), on_offer) * (
+        values["user_factors"] @ values["item_factors"].T
+    )
+    np.testing.assert_allclose(site["fn"].rate, rates, rtol=1e-5)
+    bought = SIMULATED.purchases.merge(SIMULATED.trips)
+    np.testing.assert_array_equal(
+        site["value"], pd.crosstab(bought["user"], bought["item"]).reindex(range(200), fill_value=0)
+    )
 
 
 def test_poisson_factorization_finds_habits_and_survives_saving(tmp_path):

@@ -1,5 +1,7 @@
 """One fit to a simulated panel, against its truth, and everything that is asked of a fit."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ from shopping_helpers import true_coupon_gains, true_own_elasticities, true_sale
 import structural
 from structural import DataError, StructuralWarning, datasets, shopping
 from structural import counterfactual as cf
+from structural.counterfactual.coupon_sources import Offer, source_of
+from structural.counterfactual.replay import replay
 from structural.numerics import threads
 
 MODEL = shopping.NestedFactorization(4, 1, category_factors=2, controls=["mailer"], demographics=["income"])
@@ -27,10 +31,10 @@ def fit(world):
 
 
 def test_elasticities_nesting_and_the_control_are_recovered(fit, world):
-    own, true = fit.own_elasticities(draws=60).summary(), true_own_elasticities(world[0], world[2])
+    own, true = fit.own_elasticities().summary(), true_own_elasticities(world[0], world[2])
     assert (np.abs(own["estimate"] - true) < 3 * own["std_error"]).all()
     # Intervals that said nothing would pass the line above.
-    assert np.median(own["std_error"] / np.abs(true)) < 0.12
+    assert (own["std_error"] < 0.12 * np.abs(true)).all()
     rows = fit.summary().filter(regex="lambda|mailer", axis=0)
     assert (np.abs(rows["estimate"] - [world[2].mailer, *world[2].nesting]) < 3 * rows["std_error"]).all()
     assert rows["std_error"].max() < 0.1
@@ -99,6 +103,33 @@ def test_removal_diverts_as_the_truth_does(fit, world):
     assert summary.loc[("consumer_surplus", "all"), "change_upper"] < 0
 
 
+def test_a_removal_costs_what_an_endless_price_rise_does(fit, world):
+    def loss(*scenarios):
+        return -cf.evaluate(fit, *scenarios, draws=32).summary().loc[("consumer_surplus", "all"), "change"]
+
+    rises = [loss(cf.PriceChange(relative={0: rise})) for rise in (1, 9, 999)]
+    assert rises[0] < rises[1] < rises[2] == pytest.approx(loss(cf.Remove(0)), rel=2e-3)
+    factors = np.linspace(1, 2, 9)
+    spending = [
+        (true_sales(world[0], world[2], 0, np.array([[factor, 1, 1, 1]]).T)[0] * true_sales(world[0], world[2], 0)[1])[
+            0
+        ].sum()
+        for factor in factors
+    ]
+    assert rises[0] == pytest.approx(np.trapezoid(spending, factors) / len(world[0].trips), rel=0.12)
+
+
+def test_a_copy_that_replaces_an_item_changes_nothing_and_firms_respond_to_one_that_joins_it(fit):
+    swap = cf.evaluate(fit, cf.Remove(0), cf.Introduce("copy", like=0), draws=0).summary()
+    assert swap.loc[("share", "copy"), "counterfactual"] == pytest.approx(swap.loc[("share", 0), "baseline"])
+    assert swap.loc[("consumer_surplus", "all"), "change"] == pytest.approx(0, abs=1e-9)
+    supply = cf.Bertrand(firms=dict(enumerate("ABCD")))
+    entry = cf.evaluate(fit, cf.Introduce("copy", like=0, firm="E"), supply=supply, draws=0).summary()
+    prices = entry.loc["price", "counterfactual"]
+    assert prices["copy"] == pytest.approx(prices[0]) and prices[0] < entry.loc[("price", 0), "baseline"]
+    assert entry.loc[("consumer_surplus", "all"), "change"] > 0 > entry.loc[("profit", 0), "change"]
+
+
 def test_the_optimal_price_is_a_maximum_of_profit(fit):
     best = cf.optimal_prices(fit, [0], {0: 1.5, 9: 1.0}, draws=16)
     assert 1.5 < best.prices[0] < 2 * fit.design.reference_prices[0]
@@ -134,6 +165,44 @@ def test_a_list_is_scored_again_on_held_out_trips(fit, world, tmp_path):
     structural.save(plan, tmp_path / "plan.structural")
     assert repr(structural.load(tmp_path / "plan.structural")) == repr(plan)
     assert plan.plot().axes and plan.idata.posterior["replay"].sizes["policy"] == 4
+
+
+def test_the_replay_leaves_out_what_the_advertising_of_deals_did(fit):
+    data, truth = datasets.simulate_shopping(400, 1, 4, 400, trips=400, truth=True)
+    offer, true = Offer(0, 0.3, np.full(4, 0.5)), true_coupon_gains(data, truth, 0, 0.3, 0.5)
+    history, best = source_of(fit, 0, None, False).history(data, offer), true > np.quantile(true, 0.7)
+    gains, naive = (
+        replay(seen, offer, best[None] * 1.0, history.trips.sum(), 200, 0)[0][:, 0, 0]
+        for seen in (history, history._replace(controls=history.controls[:, :0]))
+    )
+    assert abs(gains.mean() - true[best].sum()) < 2.5 * gains.std() < 0.5 * true[best].sum()
+    assert naive.mean() > 1.4 * true[best].sum()
+
+
+def test_tuning_fits_linear_prices_and_poisson_controls(world):
+    train, test, truth = world
+    model = shopping.NestedFactorization(0, 0, category_factors=0, controls=["mailer"], residual=False, log_price=False)
+    grid = {"affinity": [shopping.PoissonFactorization(1), shopping.PoissonFactorization(8)]}
+    tuned = shopping.tune(dataclasses.replace(model, nested=False), train, test, grid, progress=False)
+    assert tuned.best.model.affinity.factors == 8 and tuned.best.summary().loc["affinity", "lower"] > 0.5
+    own, true = tuned.best.own_elasticities("c0")["estimate"], true_own_elasticities(train, truth)[:4]
+    assert own.mean() == pytest.approx(true.mean(), rel=0.2)
+    sales = [
+        tuned.best.forecast(train, train.panel.prices * np.where(np.arange(12) == 0, factor, 1)).everywhere(0)[0]
+        @ train.panel.occasion_trips
+        for factor in (1, 1.01)
+    ]
+    assert np.log(sales[1] / sales[0]) / np.log(1.01) == pytest.approx(own[0], rel=0.02)
+
+
+def test_the_standard_comparison_has_ten_distinct_models(fit, world, monkeypatch):
+    """Each would take seconds to compile, so one fit stands in for the logits."""
+    asked = []
+    monkeypatch.setattr(shopping.NestedFactorization, "fit", lambda model, *_, **__: asked.append(model) or fit)
+    some = world[1].select(world[1].trips["user"] < 40)
+    table = shopping.compare(world[0], some, controls=["mailer"], demographics=["income"], progress=False)
+    assert table.table().shape == (10, 6) and table.table().notna().all(axis=None) and table.plot().axes
+    assert len({model.problem(world[0], fit.settings).structure for model in asked}) == 8
 
 
 @pytest.mark.parametrize(

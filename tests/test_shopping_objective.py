@@ -1,16 +1,20 @@
 """Each shortcut of the row-wise objectives, against the NumPyro model or dense linear algebra."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpyro import handlers
-from scipy.special import expit
+from scipy.linalg import block_diag
+from scipy.optimize import brentq
+from scipy.special import expit, softmax
 
 from structural import datasets, shopping
 from structural.inference import Settings
 from structural.inference.rowwise import user_blocks
-from structural.shopping import category_stage, item_stage
+from structural.shopping import category_stage, corrections, item_stage, timing
 from structural.shopping.blocks import Shelves
 from structural.shopping.posterior import Draws, Posterior, Sampler
 from structural.shopping.program import shopping_model
@@ -69,7 +73,7 @@ def item_derivatives(problem, values, width):
         return taste + values["residual"][:, places].reshape(-1, width)[records.pairs], others
 
     def likelihood(inputs):
-        return stage.likelihood(*inputs, records, arrays, FixedLuck())
+        return stage.likelihood(*inputs, records, arrays, FixedLuck(), jnp.zeros(len(records.pairs)))
 
     def both(values):
         inputs, pull = jax.vjp(predictors, values)
@@ -84,16 +88,20 @@ def item_derivatives(problem, values, width):
 
 
 @pytest.mark.parametrize("width", [5, 2])
-def test_the_item_stage_has_the_models_choice_likelihood_and_its_own_slopes(case, width):
+def test_the_item_stage_has_the_models_choice_likelihood_and_its_own_slopes(case, width, monkeypatch):
+    # Under these weights the slopes are those of the stage's value. The real ones have their own test below.
+    monkeypatch.setattr(timing, "pair_weights", lambda own, other, *_: (2 * jax.nn.sigmoid(other - own), 0 * own))
     problem, values, exact, slopes = case
     derivatives = item_derivatives(problem, values, width)
-    values = values | {"timing_period": values["category_period"]}
+    values = values | {"timing_period": values["category_period"], "timing_season": values["period_effect"]}
     _, written, automatic = derivatives(values)
     for name in values:
         np.testing.assert_allclose(written[name], automatic[name], rtol=2e-3, atol=2e-3, err_msg=name)
 
     # With lambda at zero, timing says nothing of tastes, and what is left is the choice alone.
-    value, written, _ = derivatives(values | {name: 0 * values[name] for name in ("lambda", "timing_period")})
+    value, written, _ = derivatives(
+        values | {name: 0 * values[name] for name in ("lambda", "timing_period", "timing_season")}
+    )
     for table in (table for table in problem.structure.item_tables if table.name != "lambda"):
         np.testing.assert_allclose(
             written[table.name], slopes["chosen"][table.name], rtol=2e-3, atol=2e-3, err_msg=table.name
@@ -101,6 +109,38 @@ def test_the_item_stage_has_the_models_choice_likelihood_and_its_own_slopes(case
     np.testing.assert_allclose(written["residual"], slopes["chosen"]["residual"], atol=2e-3)
     halves = (float(value) - float(exact["chosen"])) / (2 * np.log(0.5))
     assert halves == pytest.approx(round(halves), abs=1e-3) and 0 < halves < len(problem.inputs.panel.purchase_item)
+
+
+@pytest.mark.parametrize("purchases", [1, 4])
+def test_the_timing_score_is_unbiased_and_as_variable_as_the_exact_one(purchases):
+    """Over every way of placing the purchases on 12 trips, two of which have a deep deal."""
+    odds = np.append(np.linspace(-0.2, 0.2, 10), [0.8, 1.1])
+    ways = np.array([np.isin(np.arange(12), way) for way in itertools.combinations(range(12), purchases)])
+    chances, exact = softmax(ways @ odds), ways @ odds
+
+    def weights(level):
+        return [np.asarray(part) for part in timing.pair_weights(odds[:, None] - level, odds - level, purchases, 12)]
+
+    def score(level):
+        return np.einsum("wt,ts,ws->w", ways, weights(level)[0] * (odds[:, None] - odds), ~ways) / 12
+
+    level = brentq(lambda level: weights(level)[1].mean(), -2, 2)
+    assert [chances @ score(level), chances @ score(level + 1)] == pytest.approx([0, 0], abs=1e-6)
+    exact -= chances @ exact
+    # The covariance with the exact score is the curvature.
+    assert chances @ score(level) ** 2 == pytest.approx(chances @ (score(level) * exact), rel=0.05)
+    assert np.corrcoef(score(level), exact)[0, 1] > 0.99
+
+
+def test_pooled_coefficients_are_drawn_from_the_joint_normal_posterior():
+    rng, scales, common = np.random.default_rng(0), np.array([0.3, 0.1]), np.array([1.0, 0.25])
+    roots = 5 * rng.standard_normal((3, 3, 8))
+    information, shifts = roots @ roots.mT, np.tile(rng.standard_normal(3), (40_000, 1))
+    prior = np.kron(np.eye(3), np.diag(scales**2)) + np.kron(np.ones((3, 3)), np.diag(1 / common))
+    covariance = np.linalg.inv(np.linalg.inv(prior) + block_diag(*information[:, 1:, 1:]))
+    draws = corrections.coefficient_noise(information, shifts, scales, common, rng).reshape(len(shifts), -1)
+    np.testing.assert_allclose(draws.mean(axis=0), -covariance @ (information[:, 1:, 0] * shifts[0, :, None]).ravel())
+    np.testing.assert_allclose(np.cov(draws.T), covariance, atol=0.02 * covariance.max())
 
 
 def category_slopes(problem, values, occasions):
@@ -129,7 +169,7 @@ def _category_slopes(stage, values, arrays):
             mine = {name: value[users] for name, value in values.items() if name.startswith("user_")}
             appeal, period = stage.predictors(values | mine | own, records, totals)
             appeal += values["category_residual"][users]
-            fit = jax.lax.stop_gradient(stage.likelihood(appeal, period, records, totals, None))
+            fit = jax.lax.stop_gradient(stage.likelihood(appeal, period, records, totals, None, None))
             total += (appeal * fit.total).sum() + (period * fit.others).sum()
         return total
 

@@ -15,6 +15,7 @@ from structural.results.outcome import Outcome, Quantity
 from structural.shopping import ShoppingData, ShoppingFit
 from structural.shopping.demand import CategoryDemand
 from structural.shopping.design import Design
+from structural.shopping.economics import LOG_PRICE_CEILING
 from structural.tables.frames import match, position
 
 DRAWS = 200
@@ -48,14 +49,11 @@ def for_scenarios(fit: ShoppingFit, scenarios: Sequence[Any], supply: Any, at: A
                 "supply= takes Bertrand(firms={item: firm, ...}), with every item of the categories to solve."
             )
         return for_items(fit, supply.firms.keys(), at, "firms=")
-    priced, altered = touched(fit.design, scenarios)
-    items = fit.design.catalogue.items
-    narrowed, at = for_items(fit, items[priced | altered], at, "at=")
-    return narrowed.valuing((priced | altered)[narrowed.items] & altered.any()), at
+    return for_items(fit, fit.design.catalogue.items[touched(fit.design, scenarios)], at, "at=")
 
 
-def touched(design: Design, scenarios: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The items whose price the scenarios move, and those that they remove, copy or alter."""
+def touched(design: Design, scenarios: Sequence[Any]) -> np.ndarray:
+    """The items that the scenarios reprice, remove, copy or alter."""
     count = len(design.catalogue.items)
     # No scenario would set a control to this, so any that sets one shows.
     features = {name: np.full(count, np.pi) for name in design.controls.names}
@@ -68,7 +66,7 @@ def touched(design: Design, scenarios: Sequence[Any]) -> tuple[np.ndarray, np.nd
     for name, values in after.features.items():
         altered |= (values != before.features[name]).any(axis=0)
     priced = plan.changed.pinned | (plan.changed.price.factor != 1) | (plan.changed.price.shift != 0)
-    return np.bincount(after.like, priced, count) > 0, np.bincount(after.like, altered, count) > 0
+    return np.bincount(after.like, priced | altered, count) > 0
 
 
 def with_other_categories(outcome: Outcome, narrowed: CategoryDemand, size: float | None) -> Outcome:
@@ -88,8 +86,11 @@ def with_other_categories(outcome: Outcome, narrowed: CategoryDemand, size: floa
         quantities[name] = Quantity(
             (*own.items, *panel.items[others].tolist()), np.concatenate([own.values, levels], axis=-1)
         )
+    tail = f", which is linear in price beyond {LOG_PRICE_CEILING:g} times the mean" * narrowed.fit.design.log_price
     notes = [
         *assumptions(narrowed),
+        "An item that goes, comes or alters is valued by its whole demand curve. Above the observed prices that rests "
+        f"on the form of utility{tail}.",
         *["Other categories do not respond, and are shown as observed."] * bool(others.size),
     ]
     return dataclasses.replace(outcome, quantities=quantities, assumptions=(*outcome.assumptions, *notes))
@@ -103,9 +104,4 @@ def assumptions(narrowed: CategoryDemand) -> list[str]:
     )
     if used < total:
         found.append(f"{used:,} of the {total:,} user-periods stand for all; the intervals leave out that sampling.")
-    if narrowed.valued:
-        found.append(
-            "Surplus is turned into money at each user's sensitivity at the mean prices of the items that change. With "
-            "log_price that understates a removal's loss, so do not compare it with a large price rise's."
-        )
     return found

@@ -21,9 +21,9 @@ QUANTITIES = ("own_profit", "rival_profit", "category_profit")
 _SCORES = {
     "model": "By the model",
     "held_out": "By tastes from held-out trips alone",
-    "replay": "Replayed on held-out deals, their advertising included",
+    "replay": "Replayed on held-out deals",
     "split": "From half the trips, by tastes from the other half",
-    "split_replay": "From half the trips, replayed on the other half's deals with their advertising",
+    "split_replay": "From half the trips, replayed on the other half's deals",
 }
 
 
@@ -65,7 +65,7 @@ class CouponPlan(Result):
 
         - `model`: on posterior draws that the lists were not chosen on. It is right if the model is.
         - `held_out`, `split`: by each user's tastes from other trips alone. Those are shrunk, so the gain is too low.
-        - `replay`, `split_replay`: from those other trips at real deal prices, with no model.
+        - `replay`, `split_replay`: from those other trips at real deals, net of promotions, with no model of tastes.
 
         Without `held_out=`, the `split` rows score lists chosen on half of the fitted trips, on the other half.
         """

@@ -47,12 +47,21 @@ class Effects(NamedTuple):
 
 
 class History(NamedTuple):
-    """A row per occasion on which the item was on offer. `user` is a position among the fit's users."""
+    """A row per occasion on which the item was on offer.
+
+    Attributes:
+        user: A position among the fit's users.
+        cluster: Occasions that share their shocks: a period's, or a user's where there are no periods.
+        controls: By `[occasion, column]`: the level of the rivals' prices, and the item's promotions.
+    """
 
     user: np.ndarray
+    cluster: np.ndarray
     trips: np.ndarray
     price: np.ndarray
+    controls: np.ndarray
     bought: np.ndarray
+    rivals_bought: np.ndarray
     rival_profit: np.ndarray
 
 
@@ -160,18 +169,19 @@ class _Shoppers:
         ]
 
     def history(self, data: ShoppingData, offer: Offer) -> History:
-        panel = self._fit.design.catalogue.aligned(data.panel)
+        inputs, item = self._fit.inputs(data), self._own.start + offer.place
+        panel, period = inputs.panel, inputs.panel.occasion_period
         mine = panel.purchase_category == self._category
         occasion, place = panel.purchase_occasion[mine], panel.purchase_item[mine] - self._own.start
         margin = panel.prices[panel.purchase_period[mine], panel.purchase_item[mine]] - offer.costs[place]
         sums = (
             np.bincount(occasion, part, len(panel.occasion_user))
-            for part in (place == offer.place, margin * (place != offer.place))
+            for part in (place == offer.place, place != offer.place, margin * (place != offer.place))
         )
-        price = panel.prices[panel.occasion_period, self._own.start + offer.place]
-        return _known(
-            History(positions(panel.users, self.users)[panel.occasion_user], panel.occasion_trips, price, *sums)
-        )
+        rivals = _rival_prices(panel.prices[:, self._own], place, offer.place)
+        controls = np.column_stack([rivals, *inputs.controls[..., item]])[period]
+        user = positions(panel.users, self.users)[panel.occasion_user]
+        return _known(History(user, period, panel.occasion_trips, panel.prices[period, item], controls, *sums))
 
     def halves(self, seed: int) -> tuple[ShoppingData, ShoppingData]:
         return self._fit.data.split(0.5, seed)
@@ -226,13 +236,13 @@ class _Panellists:
         chosen = design.item_positions(data)[data.chosen_rows]
         margins = np.zeros(market.prices.shape)
         margins[:, self._inside] = market.prices[:, self._inside] - offer.costs
-        rivals = counts * (chosen != own) * margins[np.arange(len(chosen)), chosen]
-        price = np.where(market.available[:, own], market.prices[:, own], np.nan)
-        return _known(
-            History(
-                positions(data.users, self.users)[data.user_of_case], counts, price, counts * (chosen == own), rivals
-            )
-        )
+        rivals = counts * ((chosen != own) & market.inside[chosen])
+        sums = (counts * (chosen == own), rivals, rivals * margins[np.arange(len(chosen)), chosen])
+        prices = np.where(market.available & (market.prices > 0), market.prices, np.nan)
+        features = [values[:, min(own, values.shape[1] - 1)] for values in market.features.values()]
+        controls = np.column_stack([_rival_prices(prices, chosen[rivals > 0], own), *features])
+        user = positions(data.users, self.users)[data.user_of_case]
+        return _known(History(user, user, counts, prices[:, own], controls, *sums))
 
     def halves(self, seed: int) -> tuple[ChoiceData, ChoiceData]:
         first = hashed(seed, np.arange(len(self.fit.data.cases))) < 0.5
@@ -287,6 +297,13 @@ def _panel_effects(task: tuple[ChoiceDemand, int], parameters: Any, shared: Any)
 def _shared_out(wanted: tuple[int, ...], count: int) -> tuple[int, ...]:
     """The draws that each part gets, if the fit has fewer than they ask for together."""
     return wanted if sum(wanted) <= count else tuple(max(1, part * count // sum(wanted)) for part in wanted)
+
+
+def _rival_prices(prices: np.ndarray, bought: np.ndarray, own: int) -> np.ndarray:
+    """An index of `prices[row, item]`, weighted by how often each of the other items was `bought`."""
+    logs = pd.DataFrame(np.log(prices))
+    weights = np.bincount(bought[bought != own], minlength=prices.shape[1])
+    return ((logs - logs.mean()).fillna(0) * weights).sum(axis=1).to_numpy() / max(weights.sum(), 1)
 
 
 def _known(history: History) -> History:

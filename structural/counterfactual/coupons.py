@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from structural.counterfactual.basket_coupons import BasketShoppers
 from structural.counterfactual.coupon_plan import CouponPlan
 from structural.counterfactual.coupon_sources import Effects, Offer, Source, item_costs, source_of
 from structural.counterfactual.plan import number
@@ -15,6 +16,7 @@ from structural.counterfactual.replay import replay
 from structural.errors import DataError, StructuralWarning, require_one_of, show
 from structural.numerics.precision import in_float64
 from structural.results.result import Finding
+from structural.shopping import ShopperFit
 from structural.shopping.columns import Columns
 from structural.shopping.data import require_draws
 from structural.shopping.keys import positions
@@ -46,7 +48,7 @@ def target_coupons(
     A user with the coupon pays that much less for the item on every one of their fitted trips.
 
     Args:
-        fit: Of `NestedFactorization`, or of `MixedLogit` on a panel.
+        fit: Of `NestedFactorization`, `Shopper`, or `MixedLogit` on a panel. A `Shopper`'s category is the basket.
         item: What the coupon is for.
         fraction_off: Such as 0.3.
         fraction_targeted: The part of the users who get it.
@@ -69,7 +71,8 @@ def target_coupons(
         )
     if not 0 < number(fraction_off, "fraction_off=") < 1:
         raise DataError(f"fraction_off= is a fraction between 0 and 1, such as 0.3, not {fraction_off!r}.")
-    source = source_of(fit, item, outside_share, progress)
+    whole = isinstance(fit, ShopperFit)
+    source = BasketShoppers(fit, outside_share, progress) if whole else source_of(fit, item, outside_share, progress)
     place = position(item, source.items, "item", "item=")
     costs, assumed = item_costs(source, place, cost)
     if costs[place] >= source.mean_prices[place]:
@@ -219,7 +222,7 @@ def _assumptions(source: Source, offer: Offer, assumed: bool) -> list[str]:
         f"The item costs {cost:g}, which is {cost / price:.0%} of its mean price.{rivals}",
         f"Money is over the {source.trips:,.0f} fitted trips. A coupon is used on every purchase of the item, "
         "on top of any deal, and costs nothing to send.",
-        "A replay credits the coupon with all that real deals did, their advertising included.",
+        "A replay takes the coupon to work as real price cuts did, net of the model's controls and of rivals' prices.",
         *source.assumptions,
     ]
 
@@ -243,7 +246,12 @@ def _findings(
         )
     for score in wanted.keys() & {"replay", "split_replay"}:
         if np.isnan(wanted[score]).any():
-            found.append(Finding("The list's users made too few purchases on the other trips to replay it."))
+            found.append(
+                Finding(
+                    "On the other trips the list's users bought too little, or the price moved too seldom apart "
+                    "from promotions and rivals' prices, to replay it."
+                )
+            )
         elif wanted["model"].mean() > 0 > np.quantile(wanted[score], 0.975):
             found.append(
                 Finding(
@@ -251,10 +259,6 @@ def _findings(
                     True,
                 )
             )
-    if len(gains) == 3:
-        found.append(
-            Finding("Where deals are advertised, the replay can be twice the true gain. Use it to rank the policies.")
-        )
     if not checked:
         found.append(
             Finding("Only the model that chose the list has scored it. On real data that overstates the gain.")

@@ -61,7 +61,7 @@ class Noise:
 
     def uniform(self, shape: tuple[int, ...]) -> Any:
         """Between 0 and 1, from the digits of normals beyond their second."""
-        return jnp.abs(128 * self(shape)) % 1
+        return jnp.minimum(128 * self(shape) % 1, 1 - 1e-6)
 
 
 class Slopes(NamedTuple):

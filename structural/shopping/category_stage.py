@@ -64,7 +64,9 @@ class CategoryStage(Stage):
     def felt_with_residual(self, others: Any, records: Visits) -> Any:
         return jnp.zeros_like(records.bought)
 
-    def likelihood(self, total: Any, others: Any, records: Visits, arrays: Totals, noise: Noise) -> Derivatives:
+    def likelihood(
+        self, total: Any, others: Any, records: Visits, arrays: Totals, noise: Noise, levels: Any
+    ) -> Derivatives:
         odds = take(total, records.slot) + take(others, records.period) + arrays.nesting * records.lift
         trips = records.trips[:, None] * take(records.weight, records.slot) * take(arrays.offered, records.period)
         small = jnp.exp(-jnp.abs(odds))

@@ -1,8 +1,8 @@
-"""Widen SVI's independent guides where the posterior's correlations matter for price responses.
+"""Joint draws of the price responses, in place of SVI's independent guides.
 
-An independent guide gives each unknown the variance it would have if all the others were known. Two things are far from
-known: whether a deal sold more through its price or through its advertising, and whether a category's good week came
-from its prices or from the week itself.
+An independent guide gives each unknown the variance it would have if all the others were known. Three things are far
+from known: users' tastes, whether a deal sold more through its price or through its advertising, and whether a
+category's good week came from its prices or from the week itself.
 """
 
 from collections.abc import Sequence
@@ -14,51 +14,83 @@ from scipy.special import softmax
 from structural.inference.asymptotics import matched_normals
 from structural.numerics.compilation import compiled
 from structural.shopping.category_stage import Visits
-from structural.shopping.design import Inputs
 from structural.shopping.panel import tally
 
 _GRID = 200
+# The relative error of a normal guide in the variance of a user's inclusive value, as simulations show it.
+_GUIDE_ERROR = 0.1
 
 
-def regressor_products(inputs: Inputs) -> np.ndarray:
-    """By category, cross-products of minus the price term and the controls, net of item and choice-set means."""
-    panel, found = inputs.panel, []
-    for category in range(len(panel.categories)):
-        items = panel.items_of(category)
-        sales = panel.sales[:, items]
-        shares = (sales.sum(axis=0) + 0.5) * panel.available[:, items]
-        shares = shares / np.maximum(shares.sum(axis=1, keepdims=True), 1e-9)
-        weights = shares * sales.sum(axis=1, keepdims=True)
-        values = np.concatenate([-inputs.price_term[None, :, items], inputs.controls[..., items]]).astype(float)
-        for _ in range(2):
-            values -= (shares * values).sum(axis=2, keepdims=True)
-            values -= (weights * values).sum(axis=1, keepdims=True) / np.maximum(weights.sum(axis=0), 1e-9)
-        values = (values * np.sqrt(weights)).reshape(len(values), -1)
-        found.append(np.einsum("ik,jk->ij", values, values))
-    return np.array(found)
-
-
-def correlated_noise(
-    scale: np.ndarray, prior_scale: np.ndarray, products: np.ndarray, count: int, rng: np.random.Generator
+def coefficient_noise(
+    information: np.ndarray,
+    nesting_noise: np.ndarray,
+    scales: np.ndarray,
+    common_precision: np.ndarray,
+    rng: np.random.Generator,
 ) -> np.ndarray:
-    """`[draw, row, coefficient]`, whose precision has the guide's diagonal and the regressors' correlations."""
-    norms = np.sqrt(np.diagonal(products, axis1=1, axis2=2)) + 1e-12
-    informed = np.sqrt(np.clip(1 - (scale / prior_scale) ** 2, 0, 1 - 1e-6)) / norms
-    precision = np.where(np.eye(scale.shape[1]), 1, products * informed[:, :, None] * informed[:, None])
-    roots = np.linalg.cholesky(np.linalg.inv(precision))
-    noise = np.stack([matched_normals(count, scale.shape[1], rng) for _ in roots], axis=1)
-    return np.einsum("rij,drj->dri", roots, noise) * scale
+    """`[draw, category, coefficient]` around the estimates, given how far each draw of `lambda` is from its own.
+
+    A category's coefficient is a common one plus a deviation whose prior has these `scales`. `information` is by
+    category, with `lambda` first.
+    """
+    (count, categories), size = nesting_noise.shape, len(scales)
+    own, pooling = information[:, 1:, 1:], np.diag(scales**-2.0)
+    covariance = np.linalg.inv(own + pooling)
+    passed = covariance @ pooling
+    common = np.linalg.inv(np.diag(common_precision) + (own @ passed).sum(axis=0))
+    pushed = -nesting_noise[..., None] * information[:, 1:, 0]
+    centre = np.einsum("dci,cij->dj", pushed, passed) @ common
+    centre += matched_normals(count, size, rng) @ np.linalg.cholesky((common + common.T) / 2).T
+    noise = np.stack([matched_normals(count, size, rng) for _ in range(categories)], axis=1)
+    found = np.einsum("cij,dcj->dci", covariance, pushed) + np.einsum("cij,dj->dci", passed, centre)
+    return found + np.einsum("cij,dcj->dci", np.linalg.cholesky(covariance), noise)
 
 
-def nesting_information(
-    blocks: Sequence[Visits], period: np.ndarray, offered: np.ndarray, nesting: np.ndarray, scales: tuple[float, float]
-) -> tuple[np.ndarray, np.ndarray]:
-    """What the data say of each `lambda` once the intercept and the user and period effects may adjust to it.
+def nesting_precisions(
+    peak: np.ndarray, information: np.ndarray, missing: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Of each estimate of `lambda`, when the category's other coefficients, with priors of these `scales`, may adjust.
 
-    `scales` are those of the user and the period effects. Also returns how far each period's effect adjusts.
+    The estimate rests on the guides' account of the `missing` information, and their error in it is counted too.
+    """
+    cross = information[:, 1:, :1]
+    shared = cross.mT @ np.linalg.solve(information[:, 1:, 1:] + np.diag(scales**-2.0), cross)
+    own = np.maximum(information[:, 0, 0] - shared[:, 0, 0], 1e-9)
+    return own / (1 + (_GUIDE_ERROR * peak * missing) ** 2 / own)
+
+
+def nesting_draws(
+    peak: np.ndarray, precisions: np.ndarray, prior: Any, count: int, rng: np.random.Generator
+) -> np.ndarray:
+    """`[draw, category]` from the prior times a normal likelihood, placed so that their product peaks at `peak`."""
+    reach = np.minimum(6 / np.sqrt(precisions), 5.0)
+    lowest = np.maximum(peak - reach, float(prior.support.lower_bound))
+    highest = np.minimum(peak + reach, float(getattr(prior.support, "upper_bound", np.inf)))
+    edges = np.linspace(lowest, highest, _GRID + 1, axis=1)
+    grid, draws = (edges[:, 1:] + edges[:, :-1]) / 2, []
+    for points, ends, density, middle, precision in zip(
+        grid, edges, _density(prior, grid), peak, precisions, strict=True
+    ):
+        tilt = np.interp(middle, points, np.gradient(density, points))
+        mass = np.append(0, np.cumsum(softmax(density - tilt * points - precision * (points - middle) ** 2 / 2)))
+        draws.append(np.interp((rng.permutation(count) + 0.5) / count, mass / mass[-1], ends))
+    return np.column_stack(draws)
+
+
+def prior_precision(prior: Any, draws: np.ndarray) -> float:
+    """Minus the curvature of the prior's log-density over the range of these draws."""
+    points = np.linspace(draws.min(), draws.max(), 3, dtype=float)
+    return max(0.0, float(np.nan_to_num(-np.diff(_density(prior, points), 2)[0] / (points[1] - points[0]) ** 2)))
+
+
+def period_slopes(
+    blocks: Sequence[Visits], period: np.ndarray, offered: np.ndarray, nesting: np.ndarray, scale: float
+) -> np.ndarray:
+    """How far each `[period, category]` effect must fall as `lambda` rises, if purchases are to stay as they were.
+
+    `scale` is that of the period effects.
     """
     weights, pulls = np.zeros((2, *period.shape))
-    squares = np.zeros(period.shape[1])
     columns = np.arange(period.shape[1])
 
     def sums(rows: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
@@ -75,40 +107,16 @@ def nesting_information(
         rate = visits.bought / np.maximum(sums(visits.slot, trips * relative, slots), 1e-9)
         chance = np.minimum(rate[visits.slot] * relative, 0.95)
         weight = trips * chance * (1 - chance)
-        mass, pull = (sums(visits.slot, part, slots) for part in (weight, weight * visits.lift))
-        own = pull / (mass + scales[0] ** -2)
-        rest = visits.lift - own[visits.slot]
         weights += sums(visits.period, weight, len(period))
-        pulls += sums(visits.period, weight * rest, len(period))
-        squares += (weight * rest**2).sum(axis=0) + (own**2).sum(axis=0) / scales[0] ** 2
-    weights, pulls, squares = (part * len(blocks) / len(blocks[::step]) for part in (weights, pulls, squares))
-    ease = 1 / (weights + scales[1] ** -2)
+        pulls += sums(visits.period, weight * visits.lift, len(period))
+    weights, pulls = (part * len(blocks) / len(blocks[::step]) for part in (weights, pulls))
+    ease = 1 / (weights + scale**-2)
     level = (pulls * (1 - weights * ease)).sum(axis=0) / np.maximum((weights * (1 - weights * ease)).sum(axis=0), 1e-9)
-    slopes = level + (pulls - level * weights) * ease
-    information = np.maximum(squares - (slopes * pulls).sum(axis=0), 1e-9)
-    return information, slopes
+    return level + (pulls - level * weights) * ease
 
 
-def nesting_draws(
-    centre: np.ndarray, information: np.ndarray, prior: Any, count: int, rng: np.random.Generator
-) -> np.ndarray:
-    """`[draw, category]` from the prior times a normal likelihood, placed so that the mean is `centre`."""
-    reach = np.minimum(6 / np.sqrt(information), 5.0)
-    lowest = np.maximum(centre - reach, float(prior.support.lower_bound))
-    highest = np.minimum(centre + reach, float(getattr(prior.support, "upper_bound", np.inf)))
-    edges = np.linspace(lowest, highest, _GRID + 1, axis=1)
-    grid = (edges[:, 1:] + edges[:, :-1]) / 2
-    draws = []
-    densities = np.asarray(compiled(_log_density, None, prior, grid)(prior, grid))
-    for points, ends, density, middle, precision in zip(grid, edges, densities, centre, information, strict=True):
-        density = density - precision * (points - middle) ** 2 / 2
-        for _ in range(20):
-            weights = softmax(density)
-            mean = weights @ points
-            density = density + (middle - mean) / (weights @ (points - mean) ** 2 + 1e-12) * points
-        mass = np.append(0, np.cumsum(weights))
-        draws.append(np.interp((rng.permutation(count) + 0.5) / count, mass / mass[-1], ends))
-    return np.column_stack(draws)
+def _density(prior: Any, points: np.ndarray) -> np.ndarray:
+    return np.asarray(compiled(_log_density, None, prior, points)(prior, points), float)
 
 
 def _log_density(_: None, prior: Any, points: Any) -> Any:

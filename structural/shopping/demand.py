@@ -1,6 +1,5 @@
 """Some categories of a fit as a `Demand`, for `counterfactual`. A consumer type is a user in a period."""
 
-import dataclasses
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -24,6 +23,7 @@ _CELLS, _MIN_TYPES, _MAX_TYPES = 2**20, 2**11, 2**15
 _POINT_NODES = 16
 # Each draw holds its users' tastes, so a wide question gets fewer draws than it asks for.
 _DRAWN_CELLS, _MIN_DRAWS = 2**26, 100
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(16)
 
 
 class DemandParameters(NamedTuple):
@@ -48,20 +48,12 @@ class DemandParameters(NamedTuple):
 
 @dataclass(frozen=True)
 class ShoppingDemand:
-    """Attributes:
-    like, category: For each of the market's items, whose parameters it has and which category it is in.
-    valued: The items by whose price sensitivity utility is turned into money, when more than prices change.
-    """
+    """`like` and `category` say whose parameters each of the market's items has, and which category it is in."""
 
     like: tuple[int, ...]
     category: tuple[int, ...]
     controls: tuple[str, ...]
     log_price: bool
-    valued: tuple[int, ...] = ()
-
-    @property
-    def has_surplus(self) -> bool:
-        return bool(self.valued)
 
     def types_per_block(self, items: int) -> int:
         return max(64, 2**17 // items)
@@ -71,18 +63,48 @@ class ShoppingDemand:
         bought = (choice.within * economics.logistic(odds)[:, :, None]).mean(axis=0)
         return bought[np.array(self.category), self._layout[1]].T
 
-    def surplus(self, parameters: DemandParameters, market: Market) -> Any:
-        """The log-sum over the marginal utility of money. That differs by item, so it is the `valued` items' mean."""
-        odds, user = self._choose(parameters, market)[1], market.features[USER][:, 0].astype(int)
-        source, category = np.array(self.like)[list(self.valued)], np.array(self.category)[list(self.valued)]
-        taste, sensitivity = (part[:, source].astype(float) for part in (parameters.taste, parameters.sensitivity))
-        total = 0.0
-        for at in np.unique(category):
-            shares = jax.nn.softmax(taste[:, category == at], axis=1)
-            money = sensitivity[:, category == at] / parameters.reference_prices[source[category == at], None]
-            money = parameters.nesting[:, at] * (shares * money).sum(axis=1)
-            total += (jax.nn.softplus(odds[:, at]) / money[:, user]).mean(axis=0)
-        return total
+    def surplus_change(self, parameters: DemandParameters, before: Market, after: Market) -> Any:
+        """The area beside the demand curves. An item that is not on offer is one whose price has risen without limit.
+
+        First the items that go are priced out, then the prices of the others move, and last the items that are new or
+        altered are valued as they were and as they are.
+        """
+        middle = before.replace(available=before.available & after.available)
+        repriced = middle.replace(prices=after.prices)
+        altered = after.available & ~before.available
+        for name in self.controls:
+            altered |= after.features[name] != before.features[name]
+        ratios = jnp.where(middle.available, after.prices / before.prices, 1).clip(1e-6, 1e12)
+        widest = jnp.take_along_axis(ratios, jnp.abs(jnp.log(ratios)).argmax(axis=1, keepdims=True), axis=1)
+        moves = middle.available * (after.prices - before.prices) / jnp.where(widest == 1, 1, widest - 1)
+        endless = jnp.full_like(widest, jnp.inf)
+        legs = [
+            (before, before.prices * (before.available & ~after.available), endless),
+            (middle, moves, widest),
+            (repriced, after.prices * (altered & middle.available), endless),
+            (after, after.prices * (altered & after.available), endless),
+        ]
+
+        def area(leg: tuple[Market, Any, Any]) -> Any:
+            return jax.lax.cond(leg[1].any(), lambda: self._area(parameters, *leg), lambda: 0 * widest[:, 0])
+
+        return jnp.array([-1.0, -1.0, -1.0, 1.0]) @ jax.lax.map(
+            area, jax.tree.map(lambda *parts: jnp.stack(parts), *legs)
+        )
+
+    def _area(self, parameters: DemandParameters, market: Market, step: Any, reach: Any) -> Any:
+        """Of purchases over the prices `market.prices + step * (t - 1)`, for `t` from 1 to `reach`.
+
+        Nodes are placed by `t ** -0.5`, in which demand is smooth however far the prices go.
+        """
+        length = reach**-0.5 - 1
+
+        def spending(node: Any) -> Any:
+            root = 1 + length * (node + 1) / 2
+            bought = self.quantities(parameters, market.replace(prices=market.prices + step * (root**-2 - 1)))
+            return (bought * step * -length / root**3).sum(axis=1)
+
+        return _WEIGHTS @ jax.lax.map(spending, _NODES)
 
     def _choose(self, parameters: DemandParameters, market: Market) -> tuple[economics.Choice, Any]:
         """By `[node, category, place, type]`, and the log-odds of buying by `[node, category, type]`."""
@@ -119,7 +141,6 @@ class CategoryDemand:
     fit: Any
     inputs: Inputs
     categories: tuple[int, ...]
-    valued: tuple[int, ...] = ()
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -168,7 +189,7 @@ class CategoryDemand:
             raise DataError(f"The market's items must be {listing(known, 10)}, in that order. Start from fit.market().")
         category = np.searchsorted(self.categories, design.category_of_item[self.items])[market.like]
         return ShoppingDemand(
-            tuple(market.like.tolist()), tuple(category.tolist()), design.controls.names, design.log_price, self.valued
+            tuple(market.like.tolist()), tuple(category.tolist()), design.controls.names, design.log_price
         )
 
     def parameter_draws(self, draws: int, seed: int = 0) -> DemandParameters:
@@ -190,6 +211,3 @@ class CategoryDemand:
             parts.append((taste, sensitivity, slopes, appeal[:, None], period[:, None], aisle.nesting[:, None]))
         joined = [np.expand_dims(np.concatenate(part, axis=1), int(draws > 0)) for part in zip(*parts, strict=True)]
         return DemandParameters._make([*joined, np.tile(design.reference_prices[self.items], (len(joined[0]), 1))])
-
-    def valuing(self, items: np.ndarray) -> "CategoryDemand":
-        return dataclasses.replace(self, valued=tuple(np.flatnonzero(items).tolist()))

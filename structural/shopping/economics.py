@@ -8,6 +8,7 @@
 taken out. Items run along the second last axis, and users or occasions along the last.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,8 @@ Values = Mapping[str, Any]
 # Terms whose sum is a table by column and user. Each pairs `[..., column, width]` with `[..., user, width]`.
 Terms = list[tuple[Any, Any]]
 ABSENT = -1e30
+# Were utility to follow the log for ever, a user with a sensitivity under 1 would pay without limit to keep an item.
+LOG_PRICE_CEILING = 4.0
 
 
 class Choice(NamedTuple):
@@ -25,8 +28,21 @@ class Choice(NamedTuple):
 
 
 def price_term(prices: Any, reference: Any, log_price: bool) -> Any:
-    """Either way, sensitivity is the elasticity of utility at the reference price, whatever the currency."""
-    return prices.__array_namespace__().log(prices / reference) if log_price else prices / reference - 1
+    """Either way, sensitivity is the elasticity of utility at the reference price, whatever the currency.
+
+    Above `LOG_PRICE_CEILING` times the reference price, the log gives way to its tangent.
+    """
+    xp, ratio = prices.__array_namespace__(), prices / reference
+    if not log_price:
+        return ratio - 1
+    return xp.where(
+        ratio > LOG_PRICE_CEILING, math.log(LOG_PRICE_CEILING) + ratio / LOG_PRICE_CEILING - 1, xp.log(ratio)
+    )
+
+
+def price_term_slope(term: Any, log_price: bool) -> Any:
+    """In the log of price."""
+    return term.__array_namespace__().maximum(1 + term - math.log(LOG_PRICE_CEILING), 1) if log_price else 1 + term
 
 
 def choose(utility: Any, available: Any) -> Choice:

@@ -31,10 +31,8 @@ class Forecast(NamedTuple):
 
     def categories(self, description: str) -> Iterator[tuple[int, np.ndarray]]:
         """Each category with the positions of its purchases."""
-        category, count = self.panel.purchase_category, len(self.panel.categories)
-        parts = np.split(np.argsort(category, kind="stable"), np.cumsum(np.bincount(category, minlength=count))[:-1])
-        with progress_bar(description, count) as bar:
-            for at, purchases in enumerate(parts):
+        with progress_bar(description, len(self.panel.categories)) as bar:
+            for at, purchases in enumerate(self.panel.purchases_by_category):
                 yield at, purchases
                 bar.update()
 

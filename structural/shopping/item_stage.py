@@ -2,9 +2,7 @@
 
 People who like an item, or who watch prices, come to the category when it is on deal. Fitting choices alone would
 credit their tastes to the deal, and overstate sensitivity. So at every step each purchase is matched with a random trip
-of the same user. If that one bought nothing in the category, the chance that the purchase fell on the trip it did is
-`logistic(difference in the category stage's log-odds)`, from which the user's own appeal drops out. Counted twice, this
-has the category stage's slope and curvature to first order.
+of the same user, as `timing` describes.
 
 The residual is kept only where a user has bought in the category. Elsewhere the data say nothing, so its guide is its
 prior and adds nothing to the bound.
@@ -19,7 +17,7 @@ import numpy as np
 from scipy import sparse
 
 from structural.inference.rowwise import Noise, ranges, rows_of
-from structural.shopping import economics
+from structural.shopping import economics, timing
 from structural.shopping.blocks import Shelves, padded
 from structural.shopping.design import Design, Inputs
 from structural.shopping.residuals import SetSums
@@ -42,7 +40,9 @@ class Purchases(NamedTuple):
         purchase: From 1; 0 marks padding.
         first_trip, trips: Where the user's trips stand in `trip_periods`.
         bought: By trip, one bit for each shelf, set if its category was bought.
-        mean_prices: By pair and place, the mean price term at the pair's purchases.
+        mean_prices: By pair and place, the price term at which sensitivity and taste stand in for each other: midway
+            between its mean at the pair's purchases, where choices compare them, and on all trips, where timing does.
+        counts: Of each pair's purchases.
     """
 
     pairs: Any
@@ -57,6 +57,7 @@ class Purchases(NamedTuple):
     trips: Any
     bought: Any
     mean_prices: Any
+    counts: Any
 
 
 class Offers(NamedTuple):
@@ -65,6 +66,7 @@ class Offers(NamedTuple):
     price_term: Any
     closed: Any
     controls: Any
+    presence: Any
     items: Any
     category_of_item: Any
     attributes: Any
@@ -109,7 +111,7 @@ class ItemStage(Stage):
         shift = arrays.closed + sum(
             (controls * slopes[:, at]).reshape(-1, width) for at, controls in enumerate(arrays.controls)
         )
-        period = take(values["timing_period"].T, category).T.ravel()
+        period = take((values["timing_season"] + values["timing_period"]).T, category).T.ravel()
         nesting = (
             take(values["lambda"][:, 0], category) if self.structure.nested else jnp.ones(len(category), jnp.float32)
         )
@@ -125,7 +127,9 @@ class ItemStage(Stage):
         drawn = noise((len(records.pairs), 1))
         return take(drawn, records.sets) if self.split else drawn
 
-    def likelihood(self, total: Any, others: Others, records: Purchases, arrays: Offers, noise: Noise) -> Derivatives:
+    def likelihood(
+        self, total: Any, others: Others, records: Purchases, arrays: Offers, noise: Noise, levels: Any
+    ) -> Derivatives:
         count, real = len(arrays.items), records.purchase > 0
         luck = noise.uniform(records.purchase.shape)
         trip = records.first_trip + ((take(luck, records.purchase) if self.split else luck) * records.trips).astype(
@@ -144,18 +148,25 @@ class ItemStage(Stage):
         (price, shares, inclusive), (other_price, other_shares, other_inclusive) = map(visit, (records.offer, elsewhen))
         nesting, lift = take(others.nesting, records.shelf), inclusive - other_inclusive
         odds = take(others.period, records.offer) - take(others.period, elsewhen) + nesting * lift
-        matched = 2 * (real & (other_inclusive > 10 - _MAX_UTILITY) & ((bits >> records.shelf % 8) & 1 == 0)).astype(
+        matched = (real & (other_inclusive > 10 - _MAX_UTILITY) & ((bits >> records.shelf % 8) & 1 == 0)).astype(
             total.dtype
         )
-        surprise = matched * jax.nn.sigmoid(-odds)
+        # Choices leave the level of a user's tastes free, so the odds are measured from their reference value.
+        reference = jnp.log(self._sums(_exp(total) * take(arrays.presence, records.pairs % count), records.sets))[:, 0]
+        own = take(others.period, records.offer) + nesting * (inclusive - take(reference, records.pair))
+        own -= take(levels, records.pair)
+        weight, drift = timing.pair_weights(own, own - odds, take(records.counts, records.pair), records.trips)
+        surprise, drift = matched * weight, add_up(real * drift, records.pair, len(total))
 
         chosen = records.chosen[:, None] == jnp.arange(1, shares.shape[1] + 1, dtype=records.chosen.dtype)
         once = (records.chosen > 0).astype(total.dtype)
         choice = jnp.log(jnp.maximum(jnp.where(chosen, shares, 0).sum(axis=1), 1e-30))
-        value = (once * (choice + matched * jax.nn.log_sigmoid(odds))).sum()
+        # The timing's own likelihood needs every trip. The stopping rule follows the pair's, which is close to it.
+        value = (once * (choice + 2 * matched * jax.nn.log_sigmoid(odds))).sum()
         pull = (nesting * surprise)[:, None]
         here, there = chosen - (1 - pull) * shares, -pull * other_shares
-        parts = (here + there, -here * price - there * other_price, shares * (1 - shares))
+        bend = timing.curvature(shares, other_shares, pull, nesting[:, None])
+        parts = (here + there, -here * price - there * other_price, bend)
         by_taste, by_sensitivity, curvature = (add_up(part, records.pair, len(total)) for part in parts)
 
         def by_offer(own: Any, other: Any) -> Any:
@@ -163,7 +174,7 @@ class ItemStage(Stage):
 
         by_nesting = add_up(once * surprise * lift, records.shelf, count)
         slopes = Others(by_sensitivity, by_offer(here, there), by_offer(once * surprise, -once * surprise), by_nesting)
-        return Derivatives(value, by_taste, slopes, curvature)
+        return Derivatives(value, by_taste, slopes, curvature, drift)
 
     def _sums(self, values: Any, groups: Any) -> Any:
         """Over the places of each row's whole category."""
@@ -182,6 +193,7 @@ def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarra
         inputs.price_term[:, places].reshape(-1, width),
         np.where(available, 0, economics.ABSENT).astype(np.float32).reshape(-1, width),
         inputs.controls[:, :, places],
+        np.where(shelves.items < 0, 0, design.presence[shelves.items] + 1e-6).astype(np.float32),
         np.maximum(shelves.items, 0),
         design.category_of_item.astype(np.int32),
         design.attributes.astype(np.float32),
@@ -212,7 +224,7 @@ def purchase_blocks(inputs: Inputs, shelves: Shelves, members: np.ndarray) -> tu
         rows, slot = rows[purchase], slot[purchase]
         pairs, pair, bought = np.unique(slot * count + shelf, return_inverse=True, return_counts=True)
         own_shelf, place = np.divmod(slots[panel.purchase_item[rows]], width)
-        occasions, trips = rows_of(users, visits)[0], panel.user_trips[users] * (users >= 0)
+        (occasions, visitor), trips = rows_of(users, visits), panel.user_trips[users] * (users >= 0)
         offer = panel.purchase_period[rows] * count + shelf
         whole = (
             *(pairs, np.cumsum(np.isin(pairs % count, shelves.starts))),
@@ -226,10 +238,14 @@ def purchase_blocks(inputs: Inputs, shelves: Shelves, members: np.ndarray) -> tu
         marks = np.zeros((int(trips.sum()), count), bool)
         marks[first[own] + nth_trip[rows], shelf] = True
         means = sparse.csr_array((1 / bought[pair], (pair, offer)), (len(pairs), len(price_term))) @ price_term
+        cells, shape = (visitor, panel.occasion_period[occasions]), (len(users), len(panel.periods))
+        seen = sparse.csr_array(((panel.occasion_trips[occasions] / trips[visitor]).astype(np.float32), cells), shape)
+        means = (means + (seen @ price_term.reshape(shape[1], -1)).reshape(-1, width)[pairs]) / 2
         columns = (
             trips[slot].astype(np.float32),
             np.packbits(marks, axis=1, bitorder="little"),
             means.astype(np.float16),
+            bought.astype(np.float32),
         )
         return Purchases._make([*(part.astype(np.int32) for part in whole), *columns])
 

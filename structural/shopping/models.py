@@ -21,10 +21,11 @@ from structural.shopping.poisson import PoissonFactorization, PoissonFit
 from structural.shopping.program import ModelData, sample_posterior, shopping_model
 from structural.shopping.runs import Earlier
 from structural.shopping.structure import Structure
+from structural.shopping.transactions import NO_CATEGORIES
 from structural.shopping.variational import Problem
 from structural.storable import storable
 
-_AT_BOUND, _FEW_PURCHASES = 0.95, 2.5
+_AT_BOUND = 0.95
 
 
 @storable
@@ -92,7 +93,7 @@ class NestedFactorization:
         model = self if priors is None else dataclasses.replace(self, priors={**(self.priors or {}), **priors})
         problem = model.problem(data, Settings.of(method, options))
         fit = model._by_svi(problem, data, None) if method == "svi" else model._by_mcmc(problem, data)
-        found = (*fit.findings, *_nesting_findings(fit), *_sparsity_findings(fit), *data.audit().findings)
+        found = (*fit.findings, *_nesting_findings(fit), *data.audit().findings)
         fit = dataclasses.replace(fit, findings=found)
         fit.warn_of_problems()
         return fit
@@ -111,7 +112,9 @@ class NestedFactorization:
         shopping_model(self.prepare(data) if isinstance(data, ShoppingData) else data)
 
     def problem(self, data: ShoppingData, settings: Settings) -> Problem:
-        design = Design.bind(require_shopping_data(data, "fit()"), self.controls, self.demographics, self.log_price)
+        if NO_CATEGORIES in require_shopping_data(data, "fit()").notes:
+            raise DataError("The items have no category. Give items= a column 'category', or fit Shopper instead.")
+        design = Design.bind(data, self.controls, self.demographics, self.log_price)
         # Powers of two, so that similar data share a compiled program.
         units = (2.0 ** np.round(-np.log2(design.controls.spread))).tolist()
         structure = Structure(
@@ -199,18 +202,3 @@ def _nesting_findings(fit: ShoppingFit) -> list[Finding]:
         "no closer substitutes for each other than for buying nothing, or deals bring purchases forward."
     )
     return [Finding(message)]
-
-
-def _sparsity_findings(fit: ShoppingFit) -> list[Finding]:
-    panel = fit.data.panel
-    pairs = np.count_nonzero(
-        np.bincount(panel.purchase_user.astype(np.int64) * len(panel.categories) + panel.purchase_category)
-    )
-    if fit.method != "svi" or not fit.structure.nested or (mean := len(panel.purchase_item) / pairs) >= _FEW_PURCHASES:
-        return []
-    message = (
-        f"A category's buyers bought in it only {mean:.1f} times each. With so few, SVI puts lambda too low and the "
-        "typical sensitivity too high, by more than their intervals allow, and so overstates switching between items. "
-        "Own-price elasticities are little affected. Use a longer panel or broader categories."
-    )
-    return [Finding(message, problem=True)]

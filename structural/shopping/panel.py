@@ -94,6 +94,21 @@ class Panel:
             (self.occasion_trips[occasions].astype(np.float32), cells), shape
         ) @ self.offered.astype(np.float32)
 
+    def period_of_trip(self, users: np.ndarray, turns: np.ndarray) -> np.ndarray:
+        """Of the trip that lies the fraction `turns` of the way through each user's."""
+        periods, starts = self._trips_in_order
+        return periods[starts[users] + (turns * self.user_trips[users]).astype(int)]
+
+    @cached_property
+    def _trips_in_order(self) -> tuple[np.ndarray, np.ndarray]:
+        starts = np.cumsum(self.user_trips) - self.user_trips
+        return np.repeat(self.occasion_period, self.occasion_trips), starts.astype(int)
+
+    @cached_property
+    def purchases_by_category(self) -> list[np.ndarray]:
+        counts = np.bincount(self.purchase_category, minlength=len(self.categories))
+        return np.split(np.argsort(self.purchase_category, kind="stable").astype(np.int32), np.cumsum(counts)[:-1])
+
     def items_of(self, category: int) -> slice:
         return slice(int(self.category_starts[category]), int(self.category_starts[category + 1]))
 

@@ -23,7 +23,7 @@ class _Parts(NamedTuple):
 def _parts(moments: Moments, trips: np.ndarray) -> _Parts:
     aisle, choice = moments.aisle, moments.choose()
     buy = moments.buy(choice)
-    slope = -moments.sensitivity if aisle.design.log_price else -moments.sensitivity * (1 + moments.price_term)
+    slope = -moments.sensitivity * economics.price_term_slope(moments.price_term, aisle.design.log_price)
     spill = choice.within * slope * (aisle.nesting * (1 - buy) - 1)[:, None]
     return _Parts(choice.within * (buy * trips[moments.occasions])[:, None], slope, spill)
 

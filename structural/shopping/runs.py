@@ -11,7 +11,7 @@ from structural.inference.rowwise import Normal, Optimiser, Schedule, Solution
 from structural.shopping.blocks import by_user
 from structural.shopping.posterior import Marginals, Posterior
 from structural.shopping.residuals import Residuals
-from structural.shopping.stage import Block, Common, Shared, Stage
+from structural.shopping.stage import Block, Common, Settled, Shared, Stage
 
 if TYPE_CHECKING:
     from structural.shopping.variational import Problem
@@ -80,7 +80,8 @@ class Run:
         ]
         self._shared = stage.first_shared() if frozen is None else frozen
         self._rows = [stage.first_rows() for _ in members]
-        self._settled = Residuals.first(residual_shape) if stage.residual.width else None
+        residuals = Residuals.first(residual_shape) if stage.residual.width else None
+        self._settled = Settled(residuals, np.zeros(residual_shape[0], np.float32))
         common = Common(jax.tree.map(np.float32, problem.priors), np.float32(1 / len(members)), arrays)
         self._optimiser = Optimiser(stage, self._shared, self._rows[0], self._settled, self._blocks[0], common)
 

@@ -40,12 +40,23 @@ class Block(NamedTuple):
 
 
 class Derivatives(NamedTuple):
-    """A log-likelihood, its slopes in the total and the other predictors, and minus its curvature in the total."""
+    """A log-likelihood, its slopes in the total and the other predictors, and minus its curvature in the total.
+
+    `drift` is how far the `levels` are from where they should be.
+    """
 
     value: Any
     total: Any
     others: Any
     curvature: Any
+    drift: Any = 0.0
+
+
+class Settled(NamedTuple):
+    """What a block updates without Adam: its residuals' guide, if any, and running `levels` by row of the total."""
+
+    residuals: Any
+    levels: Any
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ class Stage(ABC):
         """At one draw of the tables: the array that the residual is added to, and whatever else the likelihood uses."""
 
     @abstractmethod
-    def likelihood(self, total: Any, others: Any, records: Any, arrays: Any, noise: Noise) -> Derivatives:
+    def likelihood(self, total: Any, others: Any, records: Any, arrays: Any, noise: Noise, levels: Any) -> Derivatives:
         """Written out, because the curvature then comes from the same pass over the observations."""
 
     @abstractmethod
@@ -101,7 +112,7 @@ class Stage(ABC):
         return self.groups["user"].first_guide(_USER_SPREAD)
 
     def slopes(
-        self, shared: Shared, rows: Normal, settled: Any, block: Block, common: Common, noise: Noise, rate: Any
+        self, shared: Shared, rows: Normal, settled: Settled, block: Block, common: Common, noise: Noise, rate: Any
     ) -> Slopes:
         def forward(shared: Shared, rows: Normal) -> tuple[Any, ...]:
             places, scales = self.places, jnp.exp(shared.log_scales)
@@ -115,20 +126,22 @@ class Stage(ABC):
             return factors, others, self.felt_with_residual(others, block.records), shared.log_scales[-1], bound
 
         (factors, others, felt, log_scale, bound), pull = jax.vjp(forward, shared, rows)
-        one = jnp.ones_like(bound)
-        if settled is None:
-            fit = self.likelihood(factors, others, block.records, common.arrays, noise)
+        one, (residuals, levels), natural = jnp.ones_like(bound), settled, jnp.minimum(_NATURAL * rate, 0.5)
+        if residuals is None:
+            fit = self.likelihood(factors, others, block.records, common.arrays, noise, levels)
             slopes = pull((fit.total, fit.others, jnp.zeros_like(felt), 0 * one, one))
-            return Slopes(bound + fit.value, slopes[0], slopes[1], None)
+            return Slopes(bound + fit.value, slopes[0], slopes[1], Settled(None, levels + natural * fit.drift))
         sums, scale = self.set_sums(block.records), jnp.exp(log_scale)
-        given = settled.given(factors + felt, scale, sums)
+        given = residuals.given(factors + felt, scale, sums)
         total = factors + given.residual(scale, noise(factors.shape), self.set_noise(block.records, noise))
-        fit = self.likelihood(total, others, block.records, common.arrays, noise)
+        fit = self.likelihood(total, others, block.records, common.arrays, noise, levels)
         slope = given.passed_on(fit.total, sums)
         slopes = pull((slope, fit.others, slope - fit.total, given.excess(scale).sum(), one))
         centred = [part + felt - given.shift for part in (factors + scale**2 * given.pressure, total)]
-        moved = settled.moved(*centred, fit.total, fit.curvature, sums, jnp.minimum(_NATURAL * rate, 0.5))
-        return Slopes(bound + fit.value + settled.bound(given, scale, sums), slopes[0], slopes[1], moved)
+        moved = Settled(
+            residuals.moved(*centred, fit.total, fit.curvature, sums, natural), levels + natural * fit.drift
+        )
+        return Slopes(bound + fit.value + residuals.bound(given, scale, sums), slopes[0], slopes[1], moved)
 
 
 def take(table: Any, rows: Any) -> Any:

@@ -76,9 +76,9 @@ class Structure:
             Table("period_effect", "period", 1, start=0.1),
         )
 
-    def timing_table(self, categories: int) -> Table:
+    def timing_tables(self, categories: int) -> tuple[Table, Table]:
         """The item stage's own period effects, which are discarded after it."""
-        return Table("timing_period", "period", categories, start=0.1)
+        return Table("timing_season", "period", 1, start=0.1), Table("timing_period", "period", categories, start=0.1)
 
     def wide_tables(self, items: int, categories: int) -> tuple[Table, Table, Table]:
         """The tables whose width depends on the catalogue: the two residuals and the period effects by category."""
@@ -92,7 +92,7 @@ class Structure:
         """The defaults follow the scale of the controls; nothing else has units."""
         tables = [
             table
-            for table in (*self.item_tables, *self.category_tables, *self.wide_tables(1, 1), self.timing_table(1))
+            for table in (*self.item_tables, *self.category_tables, *self.wide_tables(1, 1), *self.timing_tables(1))
             if table.width
         ]
         own = {
@@ -110,6 +110,8 @@ class Structure:
             priors[table.scale_name] = dist.HalfNormal(
                 2.0 if table.name in RESIDUALS else 0.5 if "sens" in table.name else 1.0
             )
+        # Few items or categories cannot rule out a scale of zero, at which all would claim the precision of their mean.
+        priors |= {f"sd[{axis}_sensitivity]": dist.LogNormal(-1.2, 0.5) for axis in ("item", "category")}
         given = {f"control[{name}]" if name in dict(self.controls) else name: prior for name, prior in given.items()}
         for name, prior in given.items():
             if name not in priors:

@@ -1,7 +1,6 @@
 """Fit the item stage, then the category stage at the inclusive values that it implies."""
 
-import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,26 +9,27 @@ import numpyro.distributions as dist
 import pandas as pd
 from numpyro.distributions import biject_to
 
-from structural.inference.rowwise import user_blocks
+from structural.inference.rowwise import stratified_normals, user_blocks
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
+from structural.numerics.threads import map_threads, progress_bar
 from structural.results.result import Finding
 from structural.shopping import corrections, starts
 from structural.shopping.blocks import Shelves, by_user
 from structural.shopping.category_stage import CategoryStage, exposure, occasion_limit, sampled_occasions, visit_blocks
 from structural.shopping.design import Design, Inputs
+from structural.shopping.information import category_information
 from structural.shopping.item_stage import ItemStage, Purchases, offers, purchase_blocks
 from structural.shopping.posterior import Draws, Marginals, Posterior, ResidualGuides, Sampler
-from structural.shopping.residuals import Residuals
 from structural.shopping.runs import Earlier, Run
-from structural.shopping.stage import Shared
+from structural.shopping.stage import Settled, Shared
 from structural.shopping.structure import Structure
 from structural.shopping.tastes import Affinity, Aisle
 
 # Entries in a step's typical array. Beyond this its scratch memory passes 32 MB, which glibc maps afresh at every call.
 _BLOCK_CELLS = 300_000
 # Users' own appeal soaks up most of the noise in their inclusive values, so a mirrored pair of draws is enough.
-_LIFT_DRAWS = 2
+_LIFT_DRAWS, _SCORE_DRAWS = 2, 6
 
 
 class StageFit(NamedTuple):
@@ -52,15 +52,15 @@ class Problem:
 
     def solve(self, earlier: Earlier | None = None) -> tuple[Posterior, dict[str, StageFit]]:
         rng = np.random.default_rng(self.settings.seed)
-        items = self.fit_items(rng, earlier and earlier.shared("item"))
+        items = self.fit_items(rng, earlier)
         both = self.fit_categories(items.posterior, rng, earlier and earlier.shared("category"))
         tables = (*self.structure.item_tables, *self.structure.category_tables, *self.structure.wide_tables(1, 1))
         by_user = [table.name for table in tables if table.axis == "user"]
         return earlier.joined(both.posterior, by_user) if earlier else both.posterior, {"item": items, "category": both}
 
-    def fit_items(self, rng: np.random.Generator, frozen: Shared | None = None) -> StageFit:
-        """With `frozen`, only the users' own tables are fitted."""
-        panel, structure = self.inputs.panel, self.structure
+    def fit_items(self, rng: np.random.Generator, earlier: Earlier | None = None) -> StageFit:
+        """With an `earlier` fit, only the users' own tables are fitted."""
+        panel, structure, frozen = self.inputs.panel, self.structure, earlier and earlier.shared("item")
         purchases = np.bincount(panel.purchase_category, minlength=len(panel.categories))
         shelves = Shelves.of(panel.category_starts, purchases)
         spans, width = np.diff(shelves.starts), shelves.items.shape[1]
@@ -72,9 +72,9 @@ class Problem:
             2.2 * sum(pairs) * width * structure.residual, what, "Use narrower categories, or residual=False."
         )
         residual = structure.wide_tables(len(panel.items), len(spans))[0]
-        timing = structure.timing_table(len(spans))
+        timing = structure.timing_tables(len(spans))
         stage = ItemStage(
-            (*structure.item_tables, timing), residual, self._sizes(members), structure, bool(spans.max() > 1)
+            (*structure.item_tables, *timing), residual, self._sizes(members), structure, bool(spans.max() > 1)
         )
         arrays = offers(self.design, self.inputs, shelves, None if self.affinity is None else self.affinity.items)
         run = Run(self, stage, members, records, arrays, (len(records[0].pairs), width), frozen, rng)
@@ -84,10 +84,16 @@ class Problem:
                 | starts.price_starts(self.inputs, structure.price_factors, rng)
             )
         solution = run.solve("The item stage")
-        tables, scales = ({name: part[name] for name in part if name != timing.name} for part in run.tables(solution))
+        tables, scales = run.tables(solution)
+        period_scale = scales[timing[1].name].item()
+        for table in timing:
+            del tables[table.name], scales[table.name]
         if structure.residual:
             tables["residual"] = _item_residuals(solution.settled, records, pairs, members, shelves)
-        tables |= self._price_draws(tables, scales, rng)
+        if earlier:
+            tables |= {t.name: earlier.posterior.tables[t.name] for t in structure.item_tables if t.axis != "user"}
+        else:
+            tables |= self._price_draws(tables, scales, period_scale, rng)
         posterior = Posterior(tables, scales, self.count)
         return StageFit(posterior, _plain(solution.shared), solution.trace, [solution.finding("The item stage")])
 
@@ -97,7 +103,7 @@ class Problem:
         sampler = Sampler(items, _LIFT_DRAWS, self.settings.seed)
         found = exposure(
             panel,
-            lambda at: Aisle(sampler, structure, self.design, self.affinity, self.inputs, at),
+            lambda at: self._aisle(sampler, at),
             occasions,
             self.settings.progress,
         )
@@ -120,12 +126,17 @@ class Problem:
         solution = run.solve("The category stage")
         tables, scales = run.tables(solution)
         if structure.residual:
-            parts = (by_user([block[part] for block in solution.settled], members) for part in (0, 1))
+            parts = (by_user([block.residuals[part] for block in solution.settled], members) for part in (0, 1))
             tables["category_residual"] = ResidualGuides(*parts)
-        tables["category_affinity"] = self._own_draws("category_affinity", tables["category_affinity"], rng)
-        posterior = Posterior(items.tables | tables, items.scales | scales, self.count)
+        tables["category_affinity"] = self._own_draws("category_affinity", tables["category_affinity"], self.count, rng)
+        slopes = None
         if structure.nested and frozen is None:
-            posterior = self._with_nesting(posterior, records, totals.offered, rng)
+            period, scale = (
+                tables["period_effect"].loc + tables["category_period"].loc,
+                scales["category_period"].item(),
+            )
+            slopes = corrections.period_slopes(records, period, totals.offered, nesting, scale).astype(np.float32)
+        posterior = Posterior(items.tables | tables, items.scales | scales, self.count, slopes)
         findings = [solution.finding("The category stage")]
         if len(occasions) < len(panel.occasion_user):
             share = len(occasions) / len(panel.occasion_user)
@@ -143,49 +154,57 @@ class Problem:
         counts = (members.shape[1], len(panel.items), len(panel.categories), len(panel.periods))
         return tuple(zip(("user", "item", "category", "period"), counts, strict=True))
 
-    def _own_draws(self, name: str, guide: Marginals, rng: np.random.Generator, noise: Any = None) -> Any:
+    def _own_draws(self, name: str, guide: Marginals, count: int, rng: np.random.Generator) -> Any:
         """Draws of a table with its own prior, whose guide is on the unconstrained scale."""
         if not guide.loc.size:
             return guide
-        if noise is None:
-            noise = guide.scale * rng.standard_normal((self.count, *guide.loc.shape))
-        return Draws(_constrained(guide.loc + noise, self.priors[name]))
+        noise = stratified_normals(count, guide.loc.size, rng).reshape(count, *guide.loc.shape)
+        return Draws(_constrained(guide.loc + guide.scale * noise, self.priors[name]))
 
-    def _price_draws(self, tables: dict[str, Any], scales: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
-        products, names = (
-            corrections.regressor_products(self.inputs),
-            ("log_sensitivity", *self.structure.control_names),
-        )
-        spread = np.concatenate([tables[name].scale for name in names], axis=1)
-        widest = np.array([1.0, *(2 * self.structure.control_units)])
-        noise = corrections.correlated_noise(spread, widest, products.sum(axis=0)[None], self.count, rng)
-        found = {name: self._own_draws(name, tables[name], rng, noise[..., at, None]) for at, name in enumerate(names)}
-        price, controls = tables["category_sensitivity"], tables["category_controls"]
-        widest = np.append(
+    def _information(self, guides: Posterior, period_scale: float, rng: np.random.Generator) -> list[np.ndarray]:
+        samplers = [Sampler(guides, _SCORE_DRAWS, self.settings.seed + half) for half in (0, 1)]
+        purchases = self.inputs.panel.purchases_by_category
+
+        def of(task: tuple[int, np.random.Generator]) -> tuple[np.ndarray, float]:
+            aisles = [self._aisle(sampler, task[0]) for sampler in samplers]
+            return category_information(aisles, purchases[task[0]], period_scale, task[1])
+
+        with progress_bar("Intervals", len(purchases), self.settings.progress) as bar:
+            found = map_threads(of, enumerate(rng.spawn(len(purchases))), bar)
+        return [np.stack(part) for part in zip(*found, strict=True)]
+
+    def _price_draws(
+        self, tables: dict[str, Any], scales: dict[str, Any], period_scale: float, rng: np.random.Generator
+    ) -> dict[str, Any]:
+        """The common coefficients stay at their estimates, and the categories' own carry the error of each sum."""
+        structure, count = self.structure, self.count
+        names = ("log_sensitivity", *structure.control_names)
+        found = {name: self._own_draws(name, tables[name], count, rng) for name in (*names, "affinity", "lambda")}
+        information, missing = self._information(Posterior(tables | found, scales, count), period_scale, rng)
+        units = np.array([1.0, *structure.control_units.tolist()])
+        spreads = units * np.append(
             scales["category_sensitivity"], np.resize(scales.get("category_controls", 1), len(names) - 1)
         )
-        noise = corrections.correlated_noise(
-            np.hstack([price.scale, controls.scale]), widest, products, self.count, rng
+        shifts = np.zeros((count, len(information)))
+        if structure.nested:
+            peak = found["lambda"].values.mean(axis=0, dtype=float)[:, 0]
+            precision = corrections.nesting_precisions(peak, information, missing, spreads)
+            draws = corrections.nesting_draws(peak, precision, self.priors["lambda"], count, rng)
+            found["lambda"], shifts = Draws(draws[..., None].astype(np.float32)), draws - peak
+        precisions = [corrections.prior_precision(self.priors[name], found[name].values) for name in names]
+        noise = (
+            corrections.coefficient_noise(information, shifts, spreads, precisions + (10 * units) ** -2, rng) / units
         )
-        found["category_sensitivity"] = Draws((price.loc + noise[..., :1]).astype(np.float32))
-        found["category_controls"] = Draws((controls.loc + noise[..., 1:]).astype(np.float32))
-        return found | {name: self._own_draws(name, tables[name], rng) for name in ("affinity", "lambda")}
+        for name, columns in (("category_sensitivity", slice(1)), ("category_controls", slice(1, None))):
+            found[name] = Draws((tables[name].loc + noise[..., columns]).astype(np.float32))
+        return found | {name: Draws(np.full_like(found[name].values, found[name].values.mean())) for name in names}
 
-    def _with_nesting(
-        self, posterior: Posterior, records: Sequence[Any], offered: np.ndarray, rng: np.random.Generator
-    ) -> Posterior:
-        tables, scales = posterior.tables, posterior.scales
-        centre = tables["lambda"].values.mean(axis=0, dtype=float)[:, 0]
-        period = tables["period_effect"].loc + tables["category_period"].loc
-        spreads = (float(np.max(scales.get("category_residual", 1e-3))), float(scales["category_period"].max()))
-        information, slopes = corrections.nesting_information(records, period, offered, centre, spreads)
-        draws = corrections.nesting_draws(centre, information, self.priors["lambda"], self.count, rng)
-        changed = {"lambda": Draws(draws[..., None].astype(np.float32))}
-        return dataclasses.replace(posterior, tables=tables | changed, period_slopes=slopes.astype(np.float32))
+    def _aisle(self, sampler: Sampler, category: int) -> Aisle:
+        return Aisle(sampler, self.structure, self.design, self.affinity, self.inputs, category)
 
 
 def _item_residuals(
-    settled: list[Residuals], records: list[Purchases], pairs: list[int], members: np.ndarray, shelves: Shelves
+    settled: list[Settled], records: list[Purchases], pairs: list[int], members: np.ndarray, shelves: Shelves
 ) -> ResidualGuides:
     """`pairs` counts each block's real rows."""
 
@@ -195,7 +214,7 @@ def _item_residuals(
     slot, shelf = np.divmod(joined(block.pairs for block in records), len(shelves.items))
     keys = shelf.astype(np.int64) * 2**32 + members[np.repeat(np.arange(len(pairs)), pairs), slot]
     rows = np.argsort(keys).astype(np.int32)
-    parts = [joined(block[part] for block in settled) for part in (0, 1)]
+    parts = [joined(block.residuals[part] for block in settled) for part in (0, 1)]
     settled.clear()
     return ResidualGuides(parts[0], parts[1], joined(block.mean_prices for block in records), shelves, keys[rows], rows)
 
