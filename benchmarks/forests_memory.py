@@ -1,6 +1,6 @@
 """Peak memory of a default causal forest on 1,000,000 rows and 20 covariates.
 
-    python benchmarks/forests_memory.py [--distinct 16]
+    python benchmarks/forests_memory.py [--distinct 16] [--trees 2000]
 
 Growing the trees takes most of a fit's time and little of its memory. With `--distinct`, each forest grows that many
 and repeats them up to its full number. Every tree is still stored, filled and predicted from as in any fit, so the
@@ -8,7 +8,6 @@ memory is that of the full forest, but the time and the estimates are not.
 """
 
 import argparse
-import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -34,21 +33,25 @@ def repeating(grower: Callable[..., Any], distinct: int) -> Callable[..., Any]:
     return repeating_grower
 
 
-def fit_and_predict(table: Any) -> dict[str, float]:
-    covariates = list(table.filter(regex="^x"))
-    fit = CausalForest().fit(table, outcome="y", treatment="w", covariates=covariates)
+def fit_and_predict(table: Any, trees: int) -> dict[str, float]:
+    covariates, began = list(table.filter(regex="^x")), time.perf_counter()
+    fit = CausalForest(trees).fit(table, outcome="y", treatment="w", covariates=covariates)
     fit.predict()
+    seconds = time.perf_counter() - began
     fit.predict(table[:10_000])
     fit.summary()
-    return {"trees": len(fit.trees), "nodes": len(fit.trees.nodes), "cpu_seconds": time.process_time()}
+    return {"fit": seconds, "nodes": len(fit.trees.nodes), "cpu_seconds": time.process_time()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--distinct", type=int)
-    if distinct := parser.parse_args().distinct:
-        grove.grower = repeating(grove.grower, distinct)
-    measure(functools.partial(fit_and_predict, simulate_effects(rows=1_000_000, features=20)), repeat=False)
+    parser.add_argument("--trees", type=int, default=2000)
+    options = parser.parse_args()
+    if options.distinct:
+        grove.grower = repeating(grove.grower, options.distinct)
+    table = simulate_effects(rows=1_000_000, features=20)
+    measure(lambda: fit_and_predict(table, options.trees), repeat=False)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import pandas as pd
 from structural import scores
 from structural.errors import DataError, listing, require_one_of, show, warn
 from structural.forests import ranking, selection
+from structural.forests.average_effects import AverageEffects
 from structural.forests.averaged import AveragedFit
 from structural.forests.calibration import Calibration
 from structural.forests.training import Training
@@ -114,7 +115,8 @@ class EffectFit(AveragedFit):
             row_scores = self._effect_scores(self.sample.weights > 0)[0]
             details["scores"] = pd.DataFrame(row_scores, self.sample.index, list(self.outputs)).squeeze(axis=1)
         average = Average(values, influence, self.sample.clusters)
-        return self._reported(average, f"{DESCRIPTIONS[estimand]} ({self._compared})", names, findings, **details)
+        description = f"{DESCRIPTIONS[estimand]} ({self._compared})" + (f" by {by!r}" if isinstance(by, str) else "")
+        return AverageEffects(**vars(self._reported(average, description, names, findings, **details)))
 
     def best_linear_projection(
         self, columns: Any = None, *, estimand: str = "ate", subset: Any = None, arm: Any = None
@@ -200,7 +202,7 @@ class EffectFit(AveragedFit):
 
     def headline(self, level: float = 0.95) -> list[str]:
         first = list(self._supported.values())[:1]
-        return [replace(each, main=row).headline(level)[0] for each in first for row in range(len(each.names))]
+        return AverageEffects(**vars(first[0])).headline(level) if first else []
 
     def diagnostics(self) -> Diagnostics:
         """What was checked, and then what is assumed."""

@@ -22,6 +22,7 @@ def forest_figure(estimates: Mapping[Any, pd.DataFrame], importance: pd.Series, 
         panel.vlines(percentile, table["lower"], table["upper"], color=plots.INK, alpha=0.2, linewidth=0.8)
         panel.plot(percentile, table["estimate"], color=plots.INK)
         panel.set_xlabel("Rows, by percentile of the estimate", fontsize=9)
+        panel.set_ylabel("Estimate", fontsize=9)
         panel.set_title(f"{plots.text(output)}: out of bag, {level:.0%} intervals", loc="left", fontsize=10)
     top = importance[:_MOST_COVARIATES][::-1]
     panels[-1].barh(np.arange(len(top)), top, color=plots.INK, tick_label=[plots.text(name) for name in top.index])

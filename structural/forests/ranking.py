@@ -92,6 +92,7 @@ def _areas_and_curve(weight: np.ndarray, total: np.ndarray) -> np.ndarray:
     width = weight[present] / weight.sum()
     slope = total[present] / weight[present] - total.sum() / weight.sum()
     share, gain = np.cumsum(width), np.cumsum(width * slope)
+    gain[-1] = 0  # as it is but for rounding
     autoc = np.sum((gain[:-1] - slope[1:] * share[:-1]) * np.diff(np.log(share)))
     qini = width @ (gain - width * slope / 2)
-    return np.r_[autoc, qini, np.interp(_SHARES, np.r_[0, share], np.r_[0, gain]) / _SHARES]
+    return np.r_[autoc, qini, np.interp(_SHARES, np.r_[0, share / share[-1]], np.r_[0, gain]) / _SHARES]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from structural.errors import DataError, require_count
 from structural.forests import averaging
@@ -25,7 +26,7 @@ from structural.tables.sample import Sample, Treatment, read_sample
 
 Fit = TypeVar("Fit", bound=ForestFit)
 _FEWEST_CLUSTERS, _FEW_CLUSTERS, _FEW_TREES = 6, 30, 100
-_SPLIT_TREES = 1000
+_SPLIT_TREES, _ROWS_PER_BIN = 1000, 20
 _ROUGH_EXCESS = 100  # the most that a rough effect's variance may be, as a multiple of the outcome's
 
 
@@ -134,7 +135,7 @@ class Training:
         """Their variance given the covariates. It is a divisor, so it comes from large leaves, which make it steady."""
         min_leaf = max(self.helper.min_leaf, int(np.sqrt(self.rows.weighted) / 3))
         regression = LocalRegression.of_means(self.sample.weights, residuals**2)
-        return self.out_of_bag(regression, "variance", min_leaf)[:, 0]
+        return _sharpened(self.out_of_bag(regression, "variance", min_leaf)[:, 0], residuals**2, self.sample.weights)
 
     def split(self, share: float) -> tuple["Training", np.ndarray]:
         """A training that gives no weight to this random share of the clusters, with fewer trees; and those rows."""
@@ -190,6 +191,18 @@ class Training:
             words = f"With only {count} clusters, each row's interval is too narrow. Collect {_FEW_CLUSTERS} or more."
             findings.append(Finding(words, problem=True))
         return findings
+
+
+def _sharpened(variance: np.ndarray, squares: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """A forest blurs a jump in the variance, but keeps the rows in order. An isotonic regression restores the jump.
+
+    That regression is too low at its lower end, so the lowest tenth is never put below the forest's own estimate.
+    """
+    ordered = np.sort(variance[weights > 0])
+    bins = np.searchsorted(np.unique(ordered[::_ROWS_PER_BIN])[1:], variance, "right")
+    mass = np.bincount(bins, weights)
+    steps = isotonic_regression(np.bincount(bins, weights * squares) / mass, weights=mass).x
+    return np.maximum(steps[bins], np.minimum(variance, ordered[len(ordered) // 10]))
 
 
 def out_of_bag_means(

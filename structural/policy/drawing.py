@@ -23,6 +23,11 @@ def lines(rule: Branch | int, covariates: Covariates, leaf_words: Iterator[str],
         yield from lines(side, covariates, leaf_words, indent + "    ")
 
 
+def action_words(action: Any) -> str:
+    """In a leaf full of figures, a bare number would not read as an action."""
+    return action if isinstance(action, str) else f"action {action}"
+
+
 def tree_figure(
     rule: Branch | int, covariates: Covariates, leaf_words: Sequence[Sequence[str]], title: str
 ) -> "Figure":

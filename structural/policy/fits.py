@@ -132,7 +132,7 @@ class PolicyTreeFit(Result):
 
     def plot(self, level: float = 0.95) -> "Figure":
         """The tree."""
-        words = [(str(leaf.action), f"{leaf.share:.0%} of rows") for leaf in self.leaves.itertuples()]
+        words = [(drawing.action_words(leaf.action), f"{leaf.share:.0%} of rows") for leaf in self.leaves.itertuples()]
         return drawing.tree_figure(self.rule, self.encoding, words, self.title)
 
     def __repr__(self) -> str:

@@ -64,7 +64,11 @@ class LearnedPolicy(Estimate):
     def plot(self, level: float = 0.95) -> "Figure":
         """The tree, with each leaf's gain on the held-out rows."""
         words = [
-            (str(leaf.action), f"{leaf.share:.0%} of rows", *_gain_words(leaf.estimate, leaf.lower, leaf.upper))
+            (
+                drawing.action_words(leaf.action),
+                f"{leaf.share:.0%} of rows",
+                *_gain_words(leaf.estimate, leaf.lower, leaf.upper),
+            )
             for leaf in self.leaves(level).itertuples()
         ]
         title = f"Policy tree, with the gain from treating each leaf (held-out rows, {level:.0%} intervals)"
