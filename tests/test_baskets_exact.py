@@ -96,7 +96,7 @@ def test_with_few_orders_it_lies_below_and_sampling_items_loses_nothing():
     assert exact - 0.1 * len(baskets) < every_item < exact
     # The chances of inclusion are tenths, so these ten points are every systematic sample.
     sampled, points = bound(baskets, 2, samples=2), np.arange(0.05, 1, 0.1)
-    assert np.mean([sampled(point, settled)[0] for point in points]) == pytest.approx(every_item, rel=1e-5)
+    assert np.mean([sampled(point, settled)[0] for point in points]) == pytest.approx(float(every_item), rel=1e-5)
     assert np.mean([sampled(point)[0] for point in points]) < every_item
 
 

@@ -13,7 +13,7 @@ import structural
 from structural import DataError, datasets, shopping
 from structural import counterfactual as cf
 
-MODEL = shopping.Shopper(6, 2, controls=["mailer"], orders=4)
+MODEL = shopping.Shopper(6, 2, controls=["mailer"])
 PLANTED = ["pasta", "sauce", "cola", "own-brand cola", "cat food", "cat litter"]
 
 
@@ -72,7 +72,7 @@ def test_held_out_baskets_are_predicted_better_than_by_simpler_models(fit, world
 
 def test_predictions_reproduce_sales_and_complete_baskets(fit, world):
     test = world[1]
-    sold = test.purchases["item"].value_counts()
+    sold = test.purchases["item"].value_counts()[fit.items]
     assert (abs(fit.predict(test).sum() - sold) < 4 * np.sqrt(sold)).all()
     assert fit.complete(["pasta"]).index[0] == "sauce"
     assert fit.complete("cola", user=0, count=20)["probability"].sum() == pytest.approx(1, abs=1e-4)
@@ -98,7 +98,7 @@ def test_a_coupon_for_everyone_is_a_price_cut(fit, world):
     plan = cf.target_coupons(fit, "pasta", 0.3, 1.0, cost=costs, profit="category", held_out=world[1], draws=40)
     cut = cf.PriceChange(relative={"pasta": -0.3})
     change = cf.evaluate(fit, cut, costs=costs, size=len(fit.data.trips), draws=0).summary()["change"]
-    gains = plan.summary().loc["model", "individual"]["estimate"]
+    gains = plan.summary().loc["model"].loc["individual", "estimate"]
     assert gains["rival_profit"] > 0
     assert gains["rival_profit"] == pytest.approx(change["basket_profit", "all"] - change["profit", "pasta"], rel=0.15)
     assert {"held_out", "replay"} < set(plan.gains)

@@ -122,10 +122,11 @@ class Steps(NamedTuple):
 
     Attributes:
         first: Each trip's first step.
+        offset: By `[trip, order]`, the log of the importance weight of an order that was not drawn uniformly.
         rank: How many items are in the basket at each step.
         item: By `[step, order]`, the item that enters.
         gap: By `[step, order]`, the part of the trip's length that the step takes.
-        earlier: How many times the block has already listed this user's purchase of the item in the first order.
+        listed, earlier: Each purchase's item once, and how many of that user's purchases of it were listed before.
         joined: By `[step, order, place]`, whether that partner of the entering item is in the basket already.
     """
 
@@ -134,11 +135,13 @@ class Steps(NamedTuple):
     size: Any
     real: Any
     first: Any
+    offset: Any
     trip: Any
     rank: Any
     buys: Any
     item: Any
     gap: Any
+    listed: Any
     earlier: Any
     joined: Any
 
@@ -174,8 +177,8 @@ def steps_of(baskets: Baskets, users: np.ndarray, partners: np.ndarray, orders: 
     lane, begins = dealt(size + 1, LANES)[:2]
     first = begins * LANES + lane
     rows = first[trip] + rank * LANES
-    parts = [slot, baskets.period[trips], 1.0 * size, np.ones(len(trips)), first]
-    for values in (trip, rank, 1.0 * (rank < size[trip]), item, gap, earlier, joined):
+    parts = [slot, baskets.period[trips], 1.0 * size, np.ones(len(trips)), first, np.zeros((len(trips), orders))]
+    for values in (trip, rank, 1.0 * (rank < size[trip]), item, gap, item[:, 0], earlier, joined):
         parts.append(np.zeros(((rows.max(initial=0) // LANES + 1) * LANES, *values.shape[1:]), values.dtype))
         parts[-1][rows] = values
     return Steps(*(part.astype({"f": np.float32, "i": np.int32, "b": bool}[part.dtype.kind]) for part in parts))

@@ -117,6 +117,11 @@ def chance_of_any(total_rate: Any, shape: Any) -> Any:
     return -xp.expm1(-shape * xp.log1p(total_rate / shape))
 
 
+def by_order(chosen: Any, totals: Any, size: Any, shape: Any) -> Any:
+    """The part of `log_probability`'s integrand that differs between orders."""
+    return chosen - (size[:, None] + shape) * jnp.log1p(totals / shape)
+
+
 def log_probability(chosen: Any, totals: Any, size: Any, shape: Any, never_empty: Any) -> Any:
     """An unbiased estimate of each basket's probability, in logs, from some random times at which its items entered.
 
@@ -128,7 +133,10 @@ def log_probability(chosen: Any, totals: Any, size: Any, shape: Any, never_empty
         shape: Of the length of trips.
         never_empty: One if empty trips go unrecorded, else zero.
     """
-    by_order = chosen - (size[:, None] + shape) * jnp.log1p(totals[:, :-1] / shape)
     constant = gammaln(size + shape) - gammaln(shape) - size * jnp.log(shape) - jnp.log(1.0 * chosen.shape[1])
     recorded = never_empty * jnp.log(chance_of_any(totals[:, -1] + 1e-12, shape))
-    return jax.nn.logsumexp(by_order, axis=1) + constant.astype(by_order.dtype) - recorded
+    return (
+        jax.nn.logsumexp(by_order(chosen, totals[:, :-1], size, shape), axis=1)
+        + constant.astype(chosen.dtype)
+        - recorded
+    )

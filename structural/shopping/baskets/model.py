@@ -12,31 +12,24 @@ import numpyro
 import numpyro.distributions as dist
 
 from structural.errors import DataError, require_count, require_one_of
-from structural.inference.rowwise import Solution
 from structural.inference.settings import Settings
-from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64
 from structural.shopping.baskets import economics, objective, reports
-from structural.shopping.baskets.data import Baskets, bind, even_blocks, inclusion, steps_of, uncategorised
+from structural.shopping.baskets.data import Baskets, bind, steps_of, uncategorised
+from structural.shopping.baskets.estimation import Estimation, sizes
 from structural.shopping.baskets.fits import ShopperFit
-from structural.shopping.baskets.objective import BasketBound, Block, Running, Store
+from structural.shopping.baskets.objective import Store
 from structural.shopping.baskets.pairs import Pairs, screened
 from structural.shopping.baskets.spreads import widened
 from structural.shopping.baskets.starts import first_values
 from structural.shopping.baskets.tastes import Tastes
-from structural.shopping.blocks import by_user, padded
 from structural.shopping.data import ShoppingData
 from structural.shopping.design import Catalogue
 from structural.shopping.factors import Table, sample_tables
-from structural.shopping.latent.guides import Guides
-from structural.shopping.latent.objective import Climb, priors_of
+from structural.shopping.latent.objective import priors_of
 from structural.storable import storable
 
-_HORIZON, _MAX_ORDERS, _MAX_BASKET = 32, 8, 2**14
-# Entries of a step's largest array, and of all an epoch's when orders are chosen to suit the data.
-_BLOCK_CELLS, _EPOCH_CELLS = 2**19, 2**24
-# The gain per purchase below which the bound has stopped rising.
-_TOLERANCE = 1e-3
+_HORIZON, _NUMPYRO_ORDERS = 32, 32
 _PRIORS = {
     "intercept": dist.Normal(-3.0, 3.0),
     "log_sensitivity": dist.Normal(0.5, 1.0),
@@ -69,8 +62,8 @@ class Shopper:
         look_ahead: Shoppers value an item also for what it does to their next choice, among the 32 best sellers or
             as many as are given here.
         samples: The number of items that a step evaluates. With no more items than this, it evaluates all.
-        orders: Random orders of each basket that the bound sums over, an even number. By default from 2 on large data
-            to 8 on small.
+        orders: How many random orders of each basket are weighed, an even number. By default 16 on large data and up
+            to 64 on small.
         priors: NumPyro distributions for `log_sensitivity`, `controls`, `intercept`, `pairs`, `log_checkout_shape`,
             `log_habit_shape`, or a scale such as `sd[complement_factors]`.
     """
@@ -125,7 +118,7 @@ class Shopper:
         store = model._store(baskets)
         tables = model._tables(baskets, store)
         starts = first_values(baskets, {t.name: t.width for t in tables}, np.random.default_rng(settings.seed))
-        guides, exposure, solution = model._climb(baskets, tables, store, starts, settings)
+        guides, exposure, solution = model._estimation(baskets, store, tables, settings).run(starts)
         guides, excess = widened(guides, baskets)
         tastes = Tastes(guides, exposure, store.horizon, bool(store.never_empty), Pairs(store.partners, store.pair))
         findings = (solution.finding("SVI"), *reports.findings(model, baskets, tastes, excess), *data.audit().findings)
@@ -142,7 +135,7 @@ class Shopper:
         never_empty = np.float32(was.never_empty and baskets.size.all())
         store = Store(baskets.shelf, was.horizon, never_empty, was.pairs.partners, was.pairs.pair)
         tables = tuple(t._replace(width=held.tables[t.name].loc.shape[1]) for t in self._tables(baskets, store))
-        guides, exposure, solution = self._climb(baskets, tables, store, {}, settings, held)
+        guides, exposure, solution = self._estimation(baskets, store, tables, settings).run({}, held)
         return dataclasses.replace(
             fit,
             findings=(solution.finding("SVI"),),
@@ -162,9 +155,8 @@ class Shopper:
             baskets = Baskets.of(bind(data, tuple(self.controls)), data)
             (users, items), store = baskets.by_user.shape, self._store(baskets)
             rng, tables = np.random.default_rng(0), self._tables(baskets, store)
-            steps = steps_of(baskets, np.arange(users), store.partners, self.orders or _MAX_ORDERS, rng)
-        sizes = dict(_sizes(users, store))
-        values = sample_tables(tables, sizes, priors_of(tables, _PRIORS, self.priors))
+            steps = steps_of(baskets, np.arange(users), store.partners, self.orders or _NUMPYRO_ORDERS, rng)
+        values = sample_tables(tables, dict(sizes(users, store)), priors_of(tables, _PRIORS, self.priors))
         taste, (steps, store) = economics.taste(values), jax.tree.map(jnp.asarray, (steps, store))
         if self.habits:
             shape = jnp.broadcast_to(economics.habit_shape(values), taste.shape)
@@ -213,40 +205,5 @@ class Shopper:
             baskets.shelf, horizon.astype(np.int32), np.float32(baskets.size.all()), pairs.partners, pairs.pair
         )
 
-    def _climb(
-        self,
-        baskets: Baskets,
-        tables: tuple[Table, ...],
-        store: Store,
-        starts: dict[str, np.ndarray],
-        settings: Settings,
-        held: Guides | None = None,
-    ) -> tuple[Guides, np.ndarray | None, Solution]:
-        (users, items), rng = baskets.by_user.shape, np.random.default_rng([settings.seed, 2])
-        if baskets.size.max() > _MAX_BASKET:
-            raise DataError(f"A trip holds {baskets.size.max():,} items. Check the column that identifies trips.")
-        loads, samples = np.bincount(baskets.user, baskets.size + 1.0), min(self.samples, items)
-        width = samples * (1 + len(store.horizon) / 4)
-        orders = self.orders or 2 * int(np.clip(_EPOCH_CELLS / (2 * loads.sum() * width), 1, _MAX_ORDERS // 2))
-        require_memory(2.0 * users * items * self.habits, "A habit for each user and item", "Pass habits=False.")
-        require_memory(12.0 * loads.max() * orders * width, "The user with most purchases", "Drop that user.")
-        wanted = max(loads.sum() * orders * width / _BLOCK_CELLS, 8 * users * items / _BLOCK_CELLS)
-        members = even_blocks(loads, wanted)
-        steps = padded([steps_of(baskets, own, store.partners, orders, rng) for own in members])
-        chances = [inclusion(baskets, own, samples) if samples < items else None for own in members]
-        relative = np.ones((members.shape[1], items), np.float32) if self.habits else None
-        totals, trips = np.ones((len(steps[0].user), orders + 1), np.float32), baskets.panel.user_trips
-        settled = [Running(totals, (trips[own] * (own >= 0)).astype(np.float32), relative) for own in members]
-        bound = BasketBound(tables, _sizes(members.shape[1], store), samples)
-        priors = priors_of(tables, _PRIORS, self.priors)
-        climb = Climb(bound, members, list(map(Block, steps, chances)), settled, store, priors)
-        guides, solution = climb.run(starts, _TOLERANCE * max(len(baskets.item), 1), settings, "Baskets", held)
-        if not self.habits:
-            return guides, None, solution
-        return guides, by_user([own.exposure[:, None] * own.relative for own in solution.settled], members), solution
-
-
-def _sizes(users: int, store: Store) -> tuple[tuple[str, int], ...]:
-    """Pairs are rounded up, so that like data share a compiled program."""
-    (periods, items, _), pairs = store.shelf.shape, int(store.pair.max(initial=0))
-    return (("user", users), ("item", items), ("period", periods), ("pair", 16 * (pairs // 16 + 1)))
+    def _estimation(self, baskets: Baskets, store: Store, tables: tuple[Table, ...], settings: Settings) -> Estimation:
+        return Estimation(self, baskets, store, tables, priors_of(tables, _PRIORS, self.priors), settings)

@@ -68,7 +68,7 @@ class BasketBound(Latent):
     def likelihood(self, values: Values, settled: Running, block: Block, common: Common, noise: Noise) -> Any:
         steps, store = block.steps, common.arrays
         taste, total = _with_habits(values, settled, steps)
-        items, weights = self._sample(block.inclusion, len(taste.T), noise)
+        items, weights = self._sample(block.inclusion, len(taste.T), noise.uniform((1,)))
         walked = walk(values, taste, steps, store, items)
         totals, usual = totals_of(walked.rates @ weights, steps), economics.rates(taste)
         whole, seen = (part[steps.user, None] for part in (usual.sum(axis=1), usual[:, items] @ weights))
@@ -79,7 +79,7 @@ class BasketBound(Latent):
         def fit(chosen: Any, totals: Any, shape: Any) -> Any:
             return economics.log_probability(chosen, totals, steps.size, shape, store.never_empty) @ steps.real
 
-        inputs = (walked.chosen, totals, jnp.exp(values["log_checkout_shape"][0, 0]))
+        inputs = (walked.chosen + steps.offset, totals, jnp.exp(values["log_checkout_shape"][0, 0]))
         touching = stop_gradient((inputs[0], point, inputs[2]))
         value, slopes = jax.value_and_grad(fit, (0, 1, 2))(*touching)
         total += value + sum(
@@ -95,11 +95,24 @@ class BasketBound(Latent):
             relative = relative.at[:, items].set((relative[:, items] + found) / 2)
         return total, stop_gradient(Running(moved, exposure, relative))
 
-    def _sample(self, inclusion: Any, count: int, noise: Noise) -> tuple[Any, Any]:
+    def weigh(self, values: Values, settled: Running, block: Block, store: Store, uniform: Any) -> tuple[Any, Any]:
+        """By `[trip, order]`: the log of its integrand, and its `Running.totals`."""
+        steps, taste = block.steps, _with_habits(values, settled, block.steps)[0]
+        items, weights = self._sample(block.inclusion, len(taste.T), uniform)
+        walked, whole = walk(values, taste, steps, store, items), economics.rates(taste).sum(axis=1)[steps.user, None]
+        totals = totals_of(walked.rates @ weights, steps)
+        # The sum at the first step is the same in every order, and its running mean is less noisy than this sample.
+        totals = totals[:, :-1] / (
+            whole if block.inclusion is None else totals[:, -1:] / settled.totals[:, -1:] + 1e-20
+        )
+        shape = jnp.exp(values["log_checkout_shape"][0, 0])
+        return economics.by_order(walked.chosen, totals * whole, steps.size, shape), totals
+
+    def _sample(self, inclusion: Any, count: int, uniform: Any) -> tuple[Any, Any]:
         """Systematic sampling, and the inverse of each sampled item's chance."""
         if inclusion is None:
             return jnp.arange(count, dtype=jnp.int32), jnp.ones(count, jnp.float32)
-        points = noise.uniform((1,)) + jnp.arange(self.samples, dtype=inclusion.dtype)
+        points = uniform + jnp.arange(self.samples, dtype=inclusion.dtype)
         items = jnp.minimum((jnp.cumsum(inclusion) <= points[:, None]).sum(axis=1, dtype=jnp.int32), count - 1)
         return items, 1 / inclusion[items]
 
@@ -167,7 +180,7 @@ def _with_habits(values: Values, settled: Running, steps: Steps) -> tuple[Any, A
     taste = economics.taste(values)
     if settled.relative is None:
         return taste, 0.0
-    shape, item = economics.habit_shape(values), steps.item[:, 0]
+    shape, item = economics.habit_shape(values), steps.listed
     chosen = jnp.zeros_like(taste).at[steps.user[steps.trip], item].add(steps.buys)
     lift, part = habits.bound(shape, chosen, economics.rates(taste) * settled.exposure[:, None] * settled.relative)
     return taste + lift, part + jnp.log(shape[item] + steps.earlier) @ steps.buys

@@ -83,15 +83,21 @@ class Climb:
     priors: Mapping[str, Any]
 
     def run(
-        self, starts: Values, tolerance: float, settings: Settings, description: str, held: Guides | None = None
+        self,
+        starts: Values | Solution,
+        tolerance: float,
+        settings: Settings,
+        description: str,
+        held: Guides | None = None,
+        rates: tuple[float, ...] = Schedule.rates,
     ) -> tuple[Guides, Solution]:
-        """With `held`, only the users' own tables are fitted. `starts` are standardised, like the guides."""
-        shared, rows = self._first(starts)
+        """From standardised values, or from an earlier run. With `held`, only the users' own tables are fitted."""
+        shared, rows = (starts.shared, starts.rows) if isinstance(starts, Solution) else self._first(starts)
         if held is not None:
             shared = ({axis: self._guide_of(held, axis) for axis in shared[0]}, self._log_scales(held))
         common = Common(jax.tree.map(np.float32, dict(self.priors)), np.float32(1 / len(self.members)), self.arrays)
         optimiser = Optimiser(self.objective, shared, rows[0], self.settled[0], self.blocks[0], common)
-        schedule = Schedule(tolerance, settings.max_steps or _MAX_EPOCHS, learn_shared=held is None)
+        schedule = Schedule(tolerance, settings.max_steps or _MAX_EPOCHS, rates, learn_shared=held is None)
         rng = np.random.default_rng([settings.seed, 1])
         solution = optimiser.run(rows, self.settled, self.blocks, schedule, rng, description, settings.progress)
         return self._guides(solution), solution
