@@ -21,14 +21,26 @@ class Curved(bandits.Environment):
         return bandits.Rounds(x, means, means + rng.standard_normal((count, 1)))
 
 
+class Revenue(bandits.Environment):
+    """One visitor in ten buys, and baskets are lognormal. The arms are worth 20, 25 and 30."""
+
+    arms = 3
+
+    def draw(self, rng: np.random.Generator, count: int) -> bandits.Rounds:
+        means, luck = np.tile([20.0, 25, 30], (count, 1)), 10 * (rng.random((count, 1)) < 0.1)
+        return bandits.Rounds(np.empty((count, 0)), means, means * luck * rng.lognormal(-0.5, 1, (count, 1)))
+
+
 def designs() -> dict[str, tuple[bandits.Agent, bandits.Environment, list[float], int]]:
     normal = {"equal": [1, 1, 1], "close": [0.9, 1, 1.1], "far apart": [0.5, 1, 1.5]}
     found = {f"Normal, {name}": (bandits.GaussianTS(3), bandits.FixedArms(m, 1.0), m, 1) for name, m in normal.items()}
     found["Normal, close, batches of 200"] = (*found["Normal, close"][:3], 200)
     found["Clicks"] = bandits.BernoulliTS(3), bandits.FixedArms(rates := [0.10, 0.12, 0.15]), rates, 1
-    found["Contextual, LinTS"] = bandits.LinTS(3, 2, intercept=True), Curved(), [0.4, 0.2, 0], 1
+    found["Rare clicks"] = bandits.BernoulliTS(3), bandits.FixedArms(rates := [0.01, 0.02, 0.04]), rates, 100
+    found["Revenue"] = bandits.GaussianTS(3), Revenue(), [20, 25, 30], 25
+    found["Contextual, LinTS"] = bandits.LinTS(3, 2), Curved(), [0.4, 0.2, 0], 1
     found["Contextual, LinUCB, floor 0.05"] = (
-        bandits.LinUCB(3, 2, intercept=True, floor=0.05),
+        bandits.LinUCB(3, 2, floor=0.05),
         *found["Contextual, LinTS"][1:],
     )
     return found

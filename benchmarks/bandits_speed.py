@@ -14,7 +14,7 @@ import numpy as np
 from harness import in_fresh_process, measure
 
 ARMS, FEATURES = 10, 20
-LIVE_STEPS, MABWISER_STEPS, SIMULATED_STEPS, RUNS = 10_000, 600, 20_000, 50
+LIVE_STEPS, MABWISER_STEPS, SIMULATED_STEPS, RUNS = 10_000, 600, 20_000, 100
 
 
 def world(steps: int, arms: int = ARMS, features: int = FEATURES) -> tuple[np.ndarray, np.ndarray]:
@@ -62,16 +62,18 @@ def mabwiser(name: str) -> tuple[int, Callable[[], None]]:
     return MABWISER_STEPS, run
 
 
-def vowpal_wabbit() -> tuple[int, Callable[[], None]]:
-    """Its quickest contextual learner, epsilon-greedy. Formatting the features as text is not timed."""
+def vowpal_wabbit(form: str) -> tuple[int, Callable[[], None]]:
+    """Its quickest contextual learner, epsilon-greedy. It takes text, which is made from the arrays or is ready."""
     from vowpalwabbit import Workspace
 
     contexts, rewards = world(LIVE_STEPS)
-    lines = ["| " + " ".join(f"x{k}:{value:.5f}" for k, value in enumerate(context)) for context in contexts]
+    template = "| " + " ".join(f"x{k}:%.5f" for k in range(FEATURES))
+    ready = [template % tuple(context.tolist()) for context in contexts]
     uniforms = np.random.default_rng(1).random(LIVE_STEPS).tolist()
 
     def run() -> None:
         agent = Workspace(f"--cb_explore {ARMS} --epsilon 0.05 --quiet")
+        lines = ready if form == "text" else (template % tuple(context.tolist()) for context in contexts)
         for line, row, uniform in zip(lines, rewards.tolist(), uniforms, strict=True):
             chances, arm = agent.predict(line), 0
             while (uniform := uniform - chances[arm]) > 0 and arm < ARMS - 1:
@@ -82,7 +84,7 @@ def vowpal_wabbit() -> tuple[int, Callable[[], None]]:
 
 
 def compare(peers: str) -> None:
-    jobs = [("vw",), ("mabwiser", "LinUCB"), ("mabwiser", "LinTS")]
+    jobs = [("vw", "arrays"), ("vw", "text"), ("mabwiser", "LinUCB"), ("mabwiser", "LinTS")]
     jobs += [
         (mode, name) for mode in ("live", "simulated") for name in ("LinUCB=1", "LinUCB", "BLUCB", "LinTS", "BLTS")
     ]
@@ -126,10 +128,12 @@ def long() -> None:
 
     from structural import bandits
 
-    rng, agent = np.random.default_rng(0), bandits.LinTS(ARMS, FEATURES, noise=1.0, keep_log=False)
+    rng, agent = np.random.default_rng(0), bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False, keep_log=False)
     mixing = (np.eye(FEATURES) + 1) * np.geomspace(0.01, 100, FEATURES)
     sums = np.zeros((ARMS, FEATURES + 1, FEATURES + 1), np.longdouble) + np.eye(FEATURES + 1)
-    timed("5,000 live steps at the start", play, bandits.LinTS(ARMS, FEATURES, noise=1.0), *world(5000))
+    timed(
+        "5,000 live steps at the start", play, bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False), *world(5000)
+    )
     for _ in range(50):
         contexts, arms = rng.normal(size=(200_000, FEATURES)) @ mixing, rng.integers(ARMS, size=200_000)
         rows = np.c_[contexts, contexts[:, :ARMS][np.arange(200_000), arms] + rng.normal(size=200_000)]

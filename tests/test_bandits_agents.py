@@ -26,7 +26,7 @@ AGENTS = {
     "BLTS": lambda **options: bandits.LinTS(3, 2, balanced=True, **options),
     "LinUCB": lambda **options: bandits.LinUCB(3, 2, **options),
     "BLUCB": lambda **options: bandits.LinUCB(3, 2, balanced=True, **{"floor": 0.05} | options),
-    "LogisticTS": lambda **options: bandits.LogisticTS(3, 2, intercept=True, **options),
+    "LogisticTS": lambda **options: bandits.LogisticTS(3, 2, **options),
     "BernoulliTS": lambda **options: bandits.BernoulliTS(3, **options),
     "GaussianTS": lambda **options: bandits.GaussianTS(3, **options),
 }
@@ -90,7 +90,7 @@ def test_propensities_are_the_frequencies_of_repeated_choices(make):
 
 
 def test_thompson_probabilities_are_those_of_sampling_the_reported_posterior():
-    agent = play(bandits.LinTS(["c", "a", "b"], 2, balanced=True, floor=0), 0, 40)
+    agent = play(bandits.LinTS(["c", "a", "b"], 2, balanced=True, floor=0, intercept=False), 0, 40)
     draws = agent.idata["posterior"]["coefficient"]
     winners = (draws.to_numpy() @ [0.3, -1.0]).argmax(axis=-1).ravel()
     probabilities = agent.probabilities([[0.3, -1.0]])
@@ -112,7 +112,7 @@ def test_probabilities_respect_the_floor_and_availability_from_the_first_step(ma
 
 @pytest.mark.parametrize("balanced", [False, True])
 def test_the_posterior_is_weighted_ridge_regression(balanced):
-    agent = play(bandits.LinTS(3, 2, balanced=balanced, clip=0.2, ridge=3.0, noise=0.5), 0, 300)
+    agent = play(bandits.LinTS(3, 2, balanced=balanced, clip=0.2, ridge=3.0, noise=0.5, intercept=False), 0, 300)
     for arm, rows in agent.log.groupby("arm"):
         x = rows[["x0", "x1"]].to_numpy()
         weights = 1 / np.maximum(rows["propensity"].to_numpy(), 0.2 if balanced else 1)
@@ -121,8 +121,12 @@ def test_the_posterior_is_weighted_ridge_regression(balanced):
         np.testing.assert_allclose(agent.covariance(arm), 0.25 * inverse * (weights @ weights) / weights.sum())
 
 
+def test_linucb_spreads_its_first_batch_over_the_arms():
+    assert [decision.arm for decision in bandits.LinUCB(4).choose_batch(100)] == [0, 1, 2, 3] * 25
+
+
 def test_an_unplayed_arm_starts_at_the_prior():
-    np.testing.assert_allclose(bandits.LinUCB(3, 2, ridge=4.0).covariance(1), np.eye(2) / 4)
+    np.testing.assert_allclose(bandits.LinUCB(3, 2, ridge=4.0, alpha=1).covariance(1), np.eye(2) / 4)
 
 
 @pytest.mark.parametrize("kind", [bandits.LinTS, bandits.LinUCB, bandits.LogisticTS])
@@ -149,7 +153,7 @@ def test_the_beta_posterior_counts_successes():
 
 
 def test_the_logistic_posterior_is_near_the_batch_fit():
-    agent = play(bandits.LogisticTS(3, 2, floor=1 / 3), 0, 1500)
+    agent = play(bandits.LogisticTS(3, 2, floor=1 / 3, intercept=False), 0, 1500)
     for arm, rows in agent.log.groupby("arm"):
         x = rows[["x0", "x1"]].to_numpy()
         mode = optimize.fsolve(lambda b, x, y: b - x.T @ (y - special.expit(x @ b)), [0, 0], (x, rows["reward"]))
@@ -190,7 +194,7 @@ def test_a_long_ill_conditioned_history_stays_accurate():
     x = rng.normal(size=(200_000, 1)) + rng.normal(size=(200_000, 2)) * 1e-4 + 1000
     log = pd.DataFrame(x, columns=["x0", "x1"]).assign(arm=0, reward=x @ [2, -1] + rng.normal(size=len(x)))
     exact = np.linalg.lstsq(np.r_[x, 1e-3 * np.eye(2)], np.r_[log["reward"], 0, 0])[0]
-    own = bandits.LinTS(3, 2, ridge=1e-6).warm_start(log).summary().loc[0]
+    own = bandits.LinTS(3, 2, ridge=1e-6, intercept=False).warm_start(log).summary().loc[0]
     assert (np.abs(own["estimate"] - exact) < 1e-4 * own["std_error"]).all()
 
 
@@ -212,7 +216,7 @@ def test_the_order_of_rewards_does_not_matter(order):
     for agent, rows in zip(agents, (range(12), order), strict=True):
         decisions = agent.choose_batch(WORLD.contexts[:12])
         for row in rows:
-            agent.update(decisions[row].id, WORLD.means[row, 0])
+            agent.update(agent.decision(decisions[row].id), WORLD.means[row, 0])
     pd.testing.assert_frame_equal(agents[0].summary(), agents[1].summary())
     pd.testing.assert_frame_equal(agents[0].log, agents[1].log)
 
@@ -268,9 +272,21 @@ def test_an_agent_is_a_result(make):
     pyplot.close(agent.plot())
 
 
-def test_a_missing_intercept_is_noticed():
-    assert "intercept=True" in play(bandits.LinTS(3, 2), 0, 500, WORLD.rewards + 5).diagnostics().problems[0]
-    assert play(bandits.LinTS(3, 2, intercept=True), 0, 500, WORLD.rewards + 5).diagnostics().ok
+@pytest.mark.parametrize("kind", [bandits.LinTS, bandits.LinUCB])
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_an_offset_in_the_rewards_does_not_stop_learning(kind, offset):
+    rewards = offset + np.random.default_rng(0).normal(WORLD.means, 0.1)
+    arms = play(kind(3, 2), 0, 600, rewards).log["arm"]
+    lost = WORLD.means[:600].max(axis=1, keepdims=True) - WORLD.means[:600]
+    assert lost[np.arange(600), arms].mean() < 0.15 * lost.mean()
+
+
+def test_a_live_agent_warns_of_a_missing_intercept_and_of_tiny_features():
+    with pytest.warns(structural.StructuralWarning, match="intercept=True"):
+        play(bandits.LinUCB(3, 2, alpha=1), 0, 300, WORLD.rewards + 5)
+    agent = bandits.LinTS(3, 2)
+    with pytest.warns(structural.StructuralWarning, match="scale of 'x1'"):
+        agent.update_batch(agent.choose_batch(WORLD.contexts[:300] * [1, 0.01]), WORLD.rewards[:300, 0])
 
 
 PAST = pd.DataFrame({"x0": [1.0, 2], "x1": [0.0, 1], "arm": [0, 1], "reward": [1.0, 0], "propensity": [0.5, 0.5]})
@@ -289,12 +305,14 @@ PAST = pd.DataFrame({"x0": [1.0, 2], "x1": [0.0, 1], "arm": [0, 1], "reward": [1
         (lambda agent, waiting: agent.choose([1, 2], available=[1, 0, 1]), "True and False"),
         (lambda agent, waiting: agent.update(waiting, np.inf), "finite"),
         (lambda agent, waiting: agent.update(waiting, None), "finite"),
-        (lambda agent, waiting: agent.update(0, 1.0), "already"),
-        (lambda agent, waiting: agent.update(99, 1.0), "not made"),
+        (lambda agent, waiting: agent.update(dataclasses.replace(waiting, id=0), 1.0), "already"),
+        (lambda agent, waiting: agent.update(waiting.arm, 1.0), "Expected the Decision"),
+        (lambda agent, waiting: agent.update(dataclasses.replace(waiting, context=np.ones(2)), 1), "not this agent's"),
+        (lambda agent, waiting: agent.decision(99), "not made"),
         (lambda agent, waiting: agent.update(dataclasses.replace(waiting, arm=9), 1.0), "not this agent's"),
         (lambda agent, waiting: agent.update(dataclasses.replace(waiting, propensity=0.0), 1.0), "not this agent's"),
         (lambda agent, waiting: agent.update_batch([waiting, waiting], [1, 1]), "twice"),
-        (lambda agent, waiting: agent.update_batch([waiting, 0], [1, 1]), "already"),
+        (lambda agent, waiting: agent.update_batch([waiting, 0], [1, 1]), "Expected the Decision"),
         (lambda agent, waiting: agent.warm_start(PAST.assign(arm=[0, 5])), "arm 5"),
         (lambda agent, waiting: agent.warm_start(PAST.assign(propensity=[0.5, 0])), "above 0"),
         (lambda agent, waiting: agent.warm_start(PAST.drop(columns="propensity")), "propensity="),

@@ -62,6 +62,11 @@ def test_the_estimators_match_the_peer(name):
     found |= {"ipw_se": value.summary().loc["ipw", "std_error"], "ess": value.effective_sample_size}
     found |= {"mean_weight": value.weights.mean(), "max_weight": value.weights.max()}
     assert found == pytest.approx(case["values"], rel=1e-10)
+    ipw = value.summary().loc["ipw"]
+    assert (
+        ipw["lower"] < ipw["estimate"] - ipw["std_error"]
+        and ipw["upper"] < ipw["estimate"] + 2 * ipw["std_error"] + 5 / ipw["ess"]
+    )
 
 
 def test_every_estimator_covers_on_a_fixed_log_with_a_wrong_model():
@@ -85,6 +90,19 @@ def test_rare_events_get_an_interval_like_wilsons():
     log = pd.DataFrame({"arm": "a", "reward": np.arange(2000) < 6})
     lower, upper = policy.evaluate(log, "a", propensity=1.0, methods="self_normalised").interval()
     np.testing.assert_allclose([*lower, *upper], proportion_confint(6, 2000, method="wilson"), rtol=0.01)
+
+
+def test_an_arm_without_events_keeps_an_interval_and_so_does_its_contrast():
+    log = pd.DataFrame({"arm": np.tile(["a", "b"], 200), "reward": np.arange(400) % 40 == 1})
+    with pytest.warns(StructuralWarning, match="too few events"):
+        values = policy.arm_values(log, propensity=0.5)
+    wilson = proportion_confint(np.array([0, 10]), 200, method="wilson")
+    np.testing.assert_allclose(values.interval(), wilson, atol=0.003)
+    newcombe = 0.05 - np.hypot(0.05 - wilson[0][1], wilson[1][0])
+    assert values.contrast({"b": 1, "a": -1}).interval()[0] == pytest.approx(newcombe, abs=0.002)
+    assert policy.evaluate(log, "b", baseline="a", propensity=0.5).interval()[0][-1] == pytest.approx(
+        newcombe, abs=0.002
+    )
 
 
 def test_a_model_narrows_the_interval_and_clusters_widen_it():
@@ -200,6 +218,11 @@ def test_actions_that_the_log_never_could_take_are_named(agent):
         policy.evaluate(log.assign(propensity=log["propensity"].where(log["x"] < 0.5, 1.0)), "a")
 
 
+def test_missing_decisions_warn(agent):
+    with pytest.warns(StructuralWarning, match="missing from the log"):
+        policy.arm_values(agent.log.query("reward > -1"))
+
+
 def test_an_unmarked_adaptive_log_and_fixed_log_methods_warn(agent):
     log = bandits.simulate(bandits.GaussianTS(3), bandits.FixedArms([0, 0, 0.3], 1.0), runs=2, keep_logs=True).log()
     with pytest.warns(StructuralWarning, match="adaptive=True"):
@@ -218,6 +241,17 @@ def test_an_unmarked_adaptive_log_and_fixed_log_methods_warn(agent):
         (lambda agent: policy.evaluate(agent.log, {"a": 0.5, "b": 0.6}), "sum to 1"),
         (lambda agent: policy.evaluate(agent.log, ["a", "b"]), "2 rows"),
         (lambda agent: policy.evaluate(agent.log, agent), "these very rows"),
+        (
+            lambda agent: policy.evaluate(agent.log[900:], bandits.LinUCB(WORLD.arms, 2).warm_start(agent.log)),
+            "very rows",
+        ),
+        (
+            lambda agent: policy.evaluate(
+                agent.log, policy.PolicyTree(1).fit(agent.log[["x0"]], policy.action_scores(agent.log))
+            ),
+            "very rows",
+        ),
+        (lambda agent: policy.arm_values(pd.concat([agent.log[:500], agent.log])), "repeat an earlier row"),
         (lambda agent: policy.evaluate(agent.log, "a", baseline="a"), "act alike"),
         (lambda agent: policy.arm_values(agent.log.query("arm != 'c'")), "Keep every row"),
         (lambda agent: policy.evaluate(experiment(0), "a", methods="adaptive"), "order"),

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from numbers import Real
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
@@ -29,6 +28,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _FLOATS_AT_ONCE = 2**19
+# A live agent checks itself once, when this decision's reward arrives.
+_CHECKED_DECISION = 250
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -100,16 +101,18 @@ class Agent(Result):
             number = memory.decisions
             arm, chances = self.core.choose(memory.state, context, mask, number, memory.next_uniform(self.seed))
             memory.record(context, arm, chances, self.keep_log)
-        return Decision(number, layout.labels[arm], chances.item(arm), chances)
+        return Decision(number, layout.labels[arm], chances.item(arm), chances, context)
 
-    def update(self, decision: Decision | int, reward: float) -> None:
-        """Learn from the reward of a pending decision, or of the one with that `id`, in any order."""
+    def update(self, decision: Decision, reward: float) -> None:
+        """Learn from the reward of a pending decision, in any order."""
         memory, reward = self.memory, read_reward(reward, self.binary)
         with memory.lock:
             number, row = self._pending(decision)
             arm, end = int(row[ARM]), CONTEXT + len(self.layout.names)
             memory.state = self.core.update(memory.state, row[CONTEXT:end], arm, reward, row[end + arm])
             memory.close(number, reward)
+        if number == _CHECKED_DECISION:
+            self.warn_of_problems()
 
     def choose_batch(self, contexts: Any, *, available: Any = None) -> list[Decision]:
         """`choose` for each row of a table or matrix; without features, for that many decisions.
@@ -126,9 +129,9 @@ class Agent(Result):
                 chosen = self.core.choose(memory.state, matrix[part], offered, numbers[part], randoms[part])
                 arms[part], chances[part] = chosen
             memory.record(matrix, arms, chances, self.keep_log)
-        return self._decisions(numbers.tolist(), arms, chances)
+        return self._decisions(numbers.tolist(), arms, chances, matrix)
 
-    def update_batch(self, decisions: Iterable[Decision | int], rewards: Any) -> None:
+    def update_batch(self, decisions: Iterable[Decision], rewards: Any) -> None:
         """`update` for each decision in turn. If one is refused, none is used."""
         if not isinstance(decisions, Iterable):
             raise DataError("update_batch takes a list of decisions. For one, use update.")
@@ -145,8 +148,10 @@ class Agent(Result):
             memory.state = self.core.update_many(memory.state, seen, True)
             for number, reward in zip(numbers, rewards, strict=True):
                 memory.close(number, reward)
+        if _CHECKED_DECISION in numbers:
+            self.warn_of_problems()
 
-    def discard(self, decision: Decision | int) -> None:
+    def discard(self, decision: Decision) -> None:
         """Give up on a pending decision's reward. If silence means no sale, update with a reward of zero instead."""
         with self.memory.lock:
             self.memory.close(self._pending(decision)[0], DISCARDED)
@@ -178,6 +183,7 @@ class Agent(Result):
         with self.memory.lock:
             seen = Observations(contexts, arms, rewards, chances)
             self.memory.state = self.core.update_many(self.state, seen, progress)
+            self.memory.remember(contexts, rewards)
         return self
 
     def probabilities(self, contexts: Any = 1, *, available: Any = None) -> pd.DataFrame:
@@ -192,8 +198,13 @@ class Agent(Result):
     def pending(self) -> list[Decision]:
         """The decisions that await a reward, oldest first."""
         with self.memory.lock:
-            rows = self.memory.rows[list(self.memory.pending.values())]
-            return self._decisions(list(self.memory.pending), rows[:, ARM].astype(int), rows[:, -len(self.labels) :])
+            return self._recalled(list(self.memory.pending))
+
+    def decision(self, id: int) -> Decision:
+        """The pending decision with that `id`, for when only the number travelled with the request."""
+        require_count("id", id, 0)
+        with self.memory.lock:
+            return self._recalled([int(id)])[0]
 
     @property
     def log(self) -> pd.DataFrame:
@@ -203,13 +214,16 @@ class Agent(Result):
         with self.memory.lock:
             return log_frame(self.memory.rows, self.layout)
 
-    def wrote(self, log: pd.DataFrame) -> bool:
-        """Whether most of the table's rows are this agent's own decisions, which it has learned from."""
-        if not self.keep_log or logs.DECISION not in log.columns:
+    def has_seen(self, log: pd.DataFrame, rewards: np.ndarray) -> bool:
+        """Whether the agent has learned from most of the table's rows."""
+        if self.memory.has_seen(self.layout.contexts(log), rewards):
+            return True
+        # Rows that are much alike are known only by their decision numbers.
+        if not self.keep_log or not {logs.DECISION, logs.PROPENSITY} <= set(log.columns):
             return False
-        keys = [name for name in (logs.DECISION, *self.layout.names, logs.REWARD, logs.PROPENSITY) if name in log]
-        own, given = (table[keys].astype(float).round(9) for table in (self.log, log))
-        return len(keys) > 1 and len(given.merge(own)) > len(log) / 2
+        keys = [logs.DECISION, *self.layout.names, logs.PROPENSITY, logs.REWARD]
+        own, given = (table[keys].astype(float).round(9) for table in (self.log, log.assign(reward=rewards)))
+        return len(given.merge(own)) > 0.99 * len(log)
 
     @property
     def title(self) -> str:
@@ -279,26 +293,32 @@ class Agent(Result):
         tables = [self._by_arm(values, contexts).stack() for values in columns]
         return pd.concat(tables, axis=1, keys=COLUMNS)
 
-    def _decisions(self, numbers: list[int], arms: np.ndarray, chances: np.ndarray) -> list[Decision]:
-        labels, parts = self.labels, zip(numbers, arms.tolist(), chances, strict=True)
-        return [Decision(number, labels[arm], row.item(arm), row) for number, arm, row in parts]
+    def _decisions(
+        self, numbers: list[int], arms: np.ndarray, chances: np.ndarray, contexts: np.ndarray
+    ) -> list[Decision]:
+        labels, parts = self.labels, zip(numbers, arms.tolist(), chances, contexts, strict=True)
+        return [Decision(number, labels[arm], row.item(arm), row, context) for number, arm, row, context in parts]
 
-    def _pending(self, decision: Any) -> tuple[int, np.ndarray]:
+    def _recalled(self, numbers: list[int]) -> list[Decision]:
+        rows, end = (
+            self.memory.rows[[self.memory.place(number) for number in numbers]],
+            CONTEXT + len(self.layout.names),
+        )
+        return self._decisions(numbers, rows[:, ARM].astype(int), rows[:, end:], rows[:, CONTEXT:end])
+
+    def _pending(self, decision: Decision) -> tuple[int, np.ndarray]:
         """The decision's number and its row of the memory."""
-        whole = isinstance(decision, Decision)
-        number = decision.id if whole else decision
-        if not whole and (isinstance(number, bool) or not isinstance(number, Real)):
-            raise DataError(f"Expected a Decision that choose returned, or its id, not {type(decision).__name__}.")
-        if (place := self.memory.pending.get(number)) is None:
-            if 0 <= number < self.memory.decisions:
-                raise DataError(f"Decision {number} has already had its reward, or was discarded. Use each one once.")
-            raise DataError(f"This agent has not made a decision {number}. Update the agent that made it.")
-        row = self.memory.rows[place]
-        if whole:
-            arm, labels = int(row[ARM]), self.layout.labels
-            if decision.arm != labels[arm] or decision.propensity != row[arm - len(labels)]:
-                raise DataError(
-                    f"{decision!r} is not this agent's decision {number}, which played {labels[arm]!r} with propensity "
-                    f"{row[arm - len(labels)]:.4g}. To learn from choices that were made otherwise, use warm_start."
-                )
-        return int(number), row
+        if not isinstance(decision, Decision):
+            raise DataError(
+                f"Expected the Decision that choose returned, not {type(decision).__name__}. From its id, get it with "
+                "agent.decision(id). To learn from arms that were chosen otherwise, use warm_start."
+            )
+        row, labels = self.memory.rows[self.memory.place(decision.id)], self.layout.labels
+        arm = int(row[ARM])
+        same_context = decision.context.tobytes() == row[CONTEXT : -len(labels)].tobytes()
+        if not same_context or decision.arm != labels[arm] or decision.propensity != row[arm - len(labels)]:
+            raise DataError(
+                f"{decision!r} is not this agent's decision {decision.id}: its context, arm or propensity differs. "
+                "To learn from choices that were made otherwise, use warm_start."
+            )
+        return decision.id, row

@@ -23,7 +23,8 @@ from structural.results.result import Finding
 from structural.storable import storable
 
 _DRAWS = (4, 1000)
-_RECENT = 20_000
+_RECENT, _ENOUGH = 20_000, 100
+_TINY_RANGE, _HUGE_SIZE = 0.3, 30
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,12 +33,13 @@ class IndexAgent(Agent):
 
     Attributes:
         ridge: The prior precision of each coefficient; for a linear agent, relative to that of the noise.
-        intercept: Whether to add a constant, which is hardly penalised, to the context. An empty context gets one.
+        intercept: Whether to add a constant, which is hardly penalised, to the context. Left out, one is added, except
+            by the textbook `LinUCB` that `alpha` asks for.
     """
 
     _: KW_ONLY
     ridge: float = 1.0
-    intercept: bool = False
+    intercept: bool | None = None
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
         """A row per arm and feature: the posterior's `estimate`, `std_error`, `lower` and `upper`."""
@@ -75,16 +77,21 @@ class IndexAgent(Agent):
         return self.core
 
     @property
+    def _adds_intercept(self) -> bool:
+        return True
+
+    @property
     def _terms(self) -> list[str]:
         return ["intercept"] * self._index_core.intercept + list(self.layout.names)
 
     def _shared(self, alpha: Any, sizes: dict[str, Any]) -> dict[str, Any]:
         require_number("alpha", alpha, 0)
         require_number("ridge", self.ridge, 1e-12)
-        require_flag("intercept", self.intercept)
-        intercept = bool(self.intercept) or not sizes["features"]
+        intercept = self._adds_intercept if self.intercept is None else self.intercept
+        require_flag("intercept", intercept)
+        intercept = bool(intercept) or not sizes["features"]
         if intercept and "intercept" in self.layout.names:
-            raise DataError("A feature is already named 'intercept'. Leave it out, or leave out intercept=True.")
+            raise DataError("A feature is already named 'intercept'. Leave it out, or pass intercept=False.")
         what = f"An agent with {sizes['arms']:,} arms and {sizes['features']:,} features"
         require_memory(3 * sizes["arms"] * (sizes["features"] + 2) ** 2, what, "Use fewer features.")
         floor = 0.0 if self.floor is None and not alpha else self.floor
@@ -104,16 +111,29 @@ class IndexAgent(Agent):
         return {"posterior": xr.Dataset({"coefficient": (("chain", "draw", "arm", "feature"), draws)}, labels)}
 
     def _findings(self) -> list[Finding]:
-        """With a constant among the features, residuals average zero. Without one, they may not."""
         rows = self.memory.rows[-_RECENT:]
         rows = rows[np.isfinite(rows[:, REWARD])]
-        contexts, arms = rows[:, CONTEXT : CONTEXT + len(self.layout.names)], rows[:, ARM].astype(int)
-        if self._index_core.intercept or len(rows) < 100 or (np.ptp(contexts, axis=0) == 0).any():
+        if len(rows) < _ENOUGH:
             return []
+        contexts = rows[:, CONTEXT : CONTEXT + len(self.layout.names)]
+        return self._check_scales(contexts) + ([] if self._index_core.intercept else self._check_level(contexts, rows))
+
+    def _check_scales(self, contexts: np.ndarray) -> list[Finding]:
+        """The prior holds back a feature of tiny range. A logit's prior also lets a huge one decide everything."""
+        ranges, sizes = np.ptp(contexts, axis=0) / self.ridge**0.5, np.abs(contexts).mean(axis=0) / self.ridge**0.5
+        tiny = (ranges > 0) & (ranges < _TINY_RANGE) & ((contexts != 0).mean(axis=0) > 0.5)
+        if not (odd := tiny | self.binary & (sizes > _HUGE_SIZE)).any():
+            return []
+        names = listing(np.array(self.layout.names)[odd])
+        return [Finding(f"The scale of {names} does not suit the prior, which slows learning. Standardise them.", True)]
+
+    def _check_level(self, contexts: np.ndarray, rows: np.ndarray) -> list[Finding]:
+        """Without an intercept, residuals need not average zero."""
+        arms = rows[:, ARM].astype(int)
         index = np.vecdot(contexts, self._posterior()[0][arms])
         residuals = rows[:, REWARD] - (special.expit(index) if self.binary else index)
         total, squares = (np.bincount(arms, part, len(self.labels)) for part in (residuals, residuals**2))
-        if not (off := [self.labels[arm] for arm in np.flatnonzero(total**2 > 25 * squares)]):
+        if not (off := [self.labels[arm] for arm in np.flatnonzero(total**2 > 16 * squares)]):
             return []
         return [Finding(f"Predictions for the arms {listing(off)} are off on average. Use intercept=True.", True)]
 
@@ -166,7 +186,7 @@ class LinTS(LinearAgent):
 @storable
 @dataclass(frozen=True, eq=False, repr=False)
 class LinUCB(LinearAgent):
-    """The arm with the highest upper confidence bound, after one play of each arm in order.
+    """The arm with the highest upper confidence bound, after the arms without a reward have taken turns.
 
     Its propensities are one unless it has a `floor`, so balancing uses a multinomial logit's estimates of them. The
     other arguments are those of `Agent`, `IndexAgent` and `LinearAgent`.
@@ -183,6 +203,10 @@ class LinUCB(LinearAgent):
         shared = self._shared(0.0 if self.alpha is None else self.alpha, sizes)
         shared["floor"] = self.floor or 0.0
         return UpperBoundCore(**shared, follows_noise=self.alpha is None)
+
+    @property
+    def _adds_intercept(self) -> bool:
+        return self.alpha is None
 
 
 @storable

@@ -65,7 +65,7 @@ class LinearCore(IndexCore):
 
     clip: float
     noise: float | None
-    intercept_precision: ClassVar[float] = 1e-8
+    intercept_precision: ClassVar[float] = 1e-10
 
     def init(self, seed: int) -> State:
         sums = np.tile([_TINY, _TINY, 0, 0, 1], (self.arms, 1))
@@ -134,8 +134,8 @@ class UpperBoundCore(LinearCore):
     def _highest(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
         xp, (mean, spread) = namespace(context), self.index(state, context)
         bound = mean + spread * (_DEFAULT_BONUS * self.scale(state) if self.follows_noise else self.alpha)
-        if not isinstance(number, int) or number < self.arms:
-            opening = (xp.asarray(number)[..., None] == xp.arange(self.arms)) & (state["counts"] == 0)
+        if xp is not np or 0 in state["counts"].tolist():
+            opening = (xp.asarray(number % self.arms)[..., None] == xp.arange(self.arms)) & (state["counts"] == 0)
             bound = xp.where(opening, np.inf, bound)
         return chances.best(bound, available)
 

@@ -1,7 +1,7 @@
 """All that changes in a live agent: its state, and its decisions with their rewards."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,14 @@ import pandas as pd
 
 from structural.bandits.arrays import State
 from structural.bandits.reading import Layout
+from structural.errors import DataError
 from structural.storable import storable
 from structural.tables import logs
 
 NUMBER, ARM, REWARD, CONTEXT = range(4)
 # In the reward's place, since a reward is finite.
 PENDING, DISCARDED = np.nan, -np.inf
-_BLOCK = 1024
+_BLOCK, _SKETCH = 1024, 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,20 +24,24 @@ class Decision:
     """One choice, to hand back to `update` with its reward.
 
     Attributes:
-        id: How many decisions the agent had made before. `update` accepts this in place of the decision.
+        id: How many decisions the agent had made before. `agent.decision(id)` finds it again.
         arm: The label of the arm to play.
         propensity: The probability with which that arm was chosen.
         probabilities: That of every arm, in the order of the agent's `labels`.
+        context: The features that it was made for.
     """
 
     id: int
     arm: Any
     propensity: float
     probabilities: np.ndarray
+    context: np.ndarray
 
     def __eq__(self, other: object) -> bool:
-        same = isinstance(other, Decision) and (self.id, self.arm) == (other.id, other.arm)
-        return same and np.array_equal(self.probabilities, getattr(other, "probabilities", None))
+        if not isinstance(other, Decision):
+            return NotImplemented
+        same = (self.id, self.arm, self.propensity) == (other.id, other.arm, other.propensity)
+        return same and np.array_equal(self.context, other.context)
 
     def __hash__(self) -> int:
         return hash((self.id, self.arm))
@@ -48,11 +53,15 @@ class Decision:
 @storable
 @dataclass(eq=False, repr=False)
 class Memory:
-    """A row of `rows` is a decision's number, arm and reward, its context, and every arm's probability."""
+    """A row of `rows` is a decision's number, arm and reward, its context, and every arm's probability.
+
+    `sketch` holds the smallest `row_marks` of the rows of warm starts: enough to tell if a table is among them.
+    """
 
     state: State
     rows: np.ndarray
     decisions: int = 0
+    sketch: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def __post_init__(self) -> None:
         self.lock = threading.RLock()
@@ -60,7 +69,7 @@ class Memory:
         self._move_to(self.rows, len(self.rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self.state, self.rows, self.decisions)
+        return Memory, (self.state, self.rows, self.decisions, self.sketch)
 
     def next_uniform(self, seed: int) -> Any:
         block, place = divmod(self.decisions, _BLOCK)
@@ -91,8 +100,28 @@ class Memory:
             self.pending.update(zip(numbers, range(start, start + count), strict=True))
         self.rows, self.decisions = self._buffer[: start + count], first + count
 
+    def place(self, number: int) -> int:
+        """The row of a pending decision."""
+        if (place := self.pending.get(number)) is not None:
+            return place
+        if 0 <= number < self.decisions:
+            raise DataError(f"Decision {number} has already had its reward, or was discarded. Use each one once.")
+        raise DataError(f"This agent has not made a decision {number}. Update the agent that made it.")
+
     def close(self, number: int, reward: float) -> None:
         self.rows[self.pending.pop(number), REWARD] = reward
+
+    def remember(self, contexts: np.ndarray, rewards: np.ndarray) -> None:
+        self.sketch = np.union1d(self.sketch, row_marks(contexts, rewards)[:_SKETCH])[:_SKETCH]
+
+    def has_seen(self, contexts: np.ndarray, rewards: np.ndarray) -> bool:
+        """Whether most of these rows were in a warm start or in the log."""
+        marks, own = row_marks(contexts, rewards), self.rows[np.isfinite(self.rows[:, REWARD])]
+        sampled = marks if len(self.sketch) < _SKETCH else marks[marks <= self.sketch[-1]]
+        logged = row_marks(own[:, CONTEXT : CONTEXT + contexts.shape[1]], own[:, REWARD])
+        # By chance alone, at most 1 / e of rows occur exactly once in another sample.
+        pairs = (sampled, self.sketch), (marks, logged)
+        return any(len(given) >= 20 and np.isin(given, known).mean() > 0.7 for given, known in pairs)
 
     def _move_to(self, rows: np.ndarray, capacity: int) -> None:
         buffer = np.empty((capacity, rows.shape[1]))
@@ -102,6 +131,13 @@ class Memory:
             zip(rows[places, NUMBER].astype(int).tolist(), places.tolist(), strict=True)
         )
         self._buffer, self.rows = buffer, buffer[: len(rows)]
+
+
+def row_marks(contexts: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """Sorted hashes of the rows that occur once. Single precision lets them survive a text file."""
+    keys = (contexts @ np.sqrt(np.arange(2.0, contexts.shape[1] + 2)) + np.pi * rewards).clip(-1e38, 1e38)
+    marks, counts = np.unique(pd.util.hash_array(keys.astype(np.float32)), return_counts=True)
+    return marks[counts == 1]
 
 
 def uniforms(seed: int, start: int, count: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,16 +14,16 @@ from structural.bandits.agent import Agent
 from structural.bandits.arrays import Array, State
 from structural.bandits.core import Core, Observations
 from structural.bandits.environments import Environment, Rounds
-from structural.bandits.memory import rows_of, uniforms
+from structural.bandits.memory import rows_of
 from structural.bandits.reading import Layout, read_rewards
 from structural.bandits.regret import Regret
 from structural.errors import DataError, listing, require_count
-from structural.numerics.compilation import compiled
+from structural.numerics.compilation import Compiled, compiled
 from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64, to_device
 from structural.numerics.threads import map_threads, progress_bar
 
-_STEPS_PER_CALL, _POINTS = 1024, 200
+_STEPS_PER_CALL, _POINTS = 2048, 200
 
 
 @in_float64
@@ -59,15 +60,14 @@ def simulate(
     require_memory(floats, f"{runs:,} runs of {steps:,} steps", "Ask for fewer, or leave out keep_logs=.")
     marks = np.unique(np.linspace(0, steps, _POINTS + 1).round().astype(int))
     seeds = np.random.SeedSequence(seed).generate_state(2 * runs, np.uint64).reshape(runs, 2).tolist()
-    results = []
+    stop = threading.Event()
     with progress_bar("Simulating", len(named) * runs * steps, progress) as bar:
-        for agent in named.values():
-            runner = _Runner(agent, environment, steps, batch, marks, keep_logs, bar, threading.Event())
-            try:
-                runner.compile(seeds[0][0])
-                results.append(map_threads(runner.run, seeds))
-            finally:
-                runner.stop.set()
+        runners = [_Runner(agent, environment, steps, batch, marks, keep_logs, bar, stop) for agent in named.values()]
+        jobs = [partial(runner.run, runner.compile(seeds[0][0])) for runner in runners]
+        try:
+            results = [map_threads(job, seeds) for job in jobs]
+        finally:
+            stop.set()
     curves = np.array([[curve for curve, _ in by_run] for by_run in results])
     logs = np.array([[rows for _, rows in by_run] for by_run in results]) if keep_logs else None
     return Regret.of(tuple(named), marks, curves, tuple(agent.layout for agent in named.values()), logs)
@@ -84,23 +84,24 @@ class _Runner:
     bar: Any
     stop: threading.Event
 
-    def compile(self, seed: int) -> None:
+    def compile(self, seed: int) -> Compiled:
         """NumPyro models cannot be traced in threads, so this comes first."""
         state, stream = self._begin(seed)
-        arguments = self._arguments(state, self._checked(next(stream)), 0, 0)
-        compiled(_advance, (self.agent.core, self.batch), *arguments).wait()
+        arguments = self._arguments(state, self._checked(next(stream)), np.random.default_rng(0), 0)
+        return compiled(_advance, (self.agent.core, self.batch), *arguments)
 
-    def run(self, seeds: list[int]) -> tuple[np.ndarray, np.ndarray | None]:
+    def run(self, advance: Compiled, seeds: list[int]) -> tuple[np.ndarray, np.ndarray | None]:
         """The cumulative regret at the marks, and the log's rows."""
         (state, stream), curve, total, rows = self._begin(seeds[0]), np.zeros(len(self.marks)), 0.0, []
+        rng = np.random.default_rng(seeds[1])
         for start in range(0, self.steps, self._size):
             if self.stop.is_set():
                 break
             rounds, count = self._checked(next(stream)), min(self._size, self.steps - start)
-            arguments = self._arguments(state, rounds, seeds[1], start)
-            state, arms, chances = compiled(_advance, (self.agent.core, self.batch), *arguments)(*arguments)
+            state, arms, chances = advance(*self._arguments(state, rounds, rng, start))
             played = np.arange(count), np.asarray(arms)[:count]
-            running = total + np.cumsum(rounds.means[:count].max(axis=1) - rounds.means[played])
+            # NumPy is slow to reduce over a short last axis.
+            running = total + np.cumsum(rounds.means[:count].T.copy().max(axis=0) - rounds.means[played])
             inside = (self.marks > start) & (self.marks <= start + count)
             curve[inside], total = running[self.marks[inside] - start - 1], running[-1]
             if self.keep_logs:
@@ -121,9 +122,9 @@ class _Runner:
             state = core.update_many(state, history)
         return to_device(core.with_room(state, self.steps + self.batch)), self.environment.stream(rng, self._size)
 
-    def _arguments(self, state: State, rounds: Rounds, seed: int, start: int) -> tuple[Any, ...]:
+    def _arguments(self, state: State, rounds: Rounds, rng: np.random.Generator, start: int) -> tuple[Any, ...]:
         first, batches = self.agent.memory.decisions + start, -(-min(self._size, self.steps - start) // self.batch)
-        return state, rounds.contexts, rounds.rewards, uniforms(seed, first, self._size), first, batches
+        return state, rounds.contexts, rounds.rewards, rng.random(self._size), first, batches
 
     def _checked(self, drawn: Any) -> Rounds:
         rounds, core = Rounds(*(np.asarray(part, np.float64) for part in drawn)), self.agent.core

@@ -8,8 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from structural.causal.learners import is_binary
 from structural.errors import DataError, require_one_of
 from structural.policy import targets
+from structural.policy.fits import PolicyTreeFit
+from structural.policy.learned import LearnedPolicy
 from structural.policy.logs import Log
 from structural.results.result import Finding
 from structural.scores import arm_scores, logged
@@ -84,9 +87,8 @@ def evaluate(
     taken, rewards = read.assignments, read.sample.outcome
     policies = [targets.by_action(table, taken.actions)[read.order] for table in tables]
     findings = [*read.findings, *logged.check_frequencies(taken)]
-    for (key, source), policy in zip(given.items(), policies, strict=True):
+    for key, policy in zip(given, policies, strict=True):
         findings += [*logged.check_support(taken, policy, f"the {key}"), *_check_weights(taken, policy, key)]
-        _require_unseen(source, read.frame)
     net = policies[0] if baseline is None else policies[0] - policies[1]
     if not net.any():
         raise DataError("The target and the baseline act alike in every row, so there is no gain to estimate.")
@@ -96,6 +98,8 @@ def evaluate(
     else:
         modelled = not {"ipw", "self_normalised"}.issuperset(names)
         predicted = read.predictions(learner, net.any(axis=0), seed, progress) if modelled else np.zeros(net.shape)
+    for source, policy in zip(given.values(), policies, strict=True):
+        _require_unseen(source, read, logged.doubly_robust(taken, rewards, predicted, policy).estimate)
     values = [_value(name, taken, rewards, predicted, policies, net) for name in names]
     findings.append(logged.check_evidence(values[-1], rewards, "this estimate"))
     if read.adaptive and set(names) != {"adaptive"}:
@@ -104,6 +108,7 @@ def evaluate(
     weights = logged.importance_weights(taken, policies[0])[np.argsort(read.order)]
     subject = "Value of the policy" if baseline is None else "Gain over the baseline"
     result = _result(read, values, findings, subject, names=names, main=len(names) - 1)
+    result = dataclasses.replace(result, is_rate=result.is_rate and baseline is None)
     if "direct" in names:
         gap = result.values[names.index("direct")] - logged.doubly_robust(taken, rewards, predicted, net).estimate
         result = dataclasses.replace(
@@ -208,18 +213,32 @@ def _check_weights(log: Assignments, policy: np.ndarray, key: str) -> list[Findi
     return [Finding(f"{words}. They should average 1: {reason}. The estimates may be biased.", problem=True)]
 
 
-def _require_unseen(policy: Any, frame: pd.DataFrame) -> None:
-    if hasattr(policy, "wrote") and policy.wrote(frame):
+def _require_unseen(source: Any, log: Log, value: float) -> None:
+    """Refuse a policy that is known to have been chosen on these rows. `value` is its mean doubly robust score."""
+    frame = log.frame
+    if isinstance(source, LearnedPolicy):
+        seen = len(source.held_out) == len(frame) and _same_leaves(source.tree, frame[~source.held_out])
+    elif isinstance(source, PolicyTreeFit):
+        costs = source.costs[source.choices(source.encoding.read(frame))].mean()
+        seen = _same_leaves(source, frame) and np.isclose(source.reward / len(frame), value - costs, rtol=1e-6, atol=0)
+    else:
+        seen = hasattr(source, "has_seen") and source.has_seen(frame, log.sample.outcome[np.argsort(log.order)])
+    if seen:
         raise DataError(
-            "The agent learned from these very rows, so they would flatter it. Evaluate it on other rows: for example, "
-            "warm-start a new agent on the first half of the log, and evaluate that on the second."
+            "The policy learned from these very rows, so they would flatter it. Evaluate it on other rows: for "
+            "example, learn it from the first half of the log, and evaluate it on the second."
         )
+
+
+def _same_leaves(tree: PolicyTreeFit, frame: pd.DataFrame) -> bool:
+    counts = [rows.sum() for *_, rows in tree.reached(tree.encoding.read(frame))]
+    return len(counts) > 1 and counts == tree.leaves["rows"].tolist()
 
 
 def _result(log: Log, values: list[Value], findings: list[Finding], subject: str, **fields: Any) -> PolicyValue:
     clusters = log.sample.clusters
     few = few_clusters(None if clusters is None else int(clusters.max()) + 1)
     details = {"description": subject, "findings": (*findings, *few), "assumptions": log.assumptions}
-    result = PolicyValue.of(values, clusters, **details, **fields)
+    result = PolicyValue.of(values, clusters, is_rate=is_binary(log.sample.outcome), **details, **fields)
     result.warn_of_problems()
     return result

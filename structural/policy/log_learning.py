@@ -84,7 +84,7 @@ def learn_from_log(
         values,
         description="Value of the policy on later rows",
         names=("value", *(f"gain over always {show(action)}" for action in tree.actions), "share treated"),
-        findings=(*findings, tree.findings[0]),
+        findings=(*log.findings, *findings, tree.findings[0]),
         assumptions=log.assumptions,
         tree=tree,
         held_out=np.argsort(log.order) >= split,

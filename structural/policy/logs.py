@@ -9,7 +9,7 @@ import pandas as pd
 
 from structural.causal.folds import deal
 from structural.causal.learners import CrossFitter, indicator_matrix, require_learner
-from structural.errors import DataError, require_count
+from structural.errors import DataError, listing, require_count
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import progress_bar
 from structural.results.result import Finding
@@ -65,7 +65,8 @@ class Log:
         assignments = logs.Assignments.read(frame, action, propensity).rows(places)
         size = len(assignments.actions)
         require_memory(8 * len(frame) * size, f"{len(frame):,} rows of {size:,} actions", "Group the actions.")
-        findings = []
+        used = listing(sample.covariates.names, 10) or "no covariates; name some in covariates= to narrow the interval"
+        findings = [*logged.check_complete(frame), Finding(f"Unless it is given, the model of rewards uses {used}.")]
         if recognised and not learned:
             findings.append(Finding("A bandit wrote this log, so these intervals may be too narrow.", problem=True))
         elif adaptive is None and not learned and _drifts(assignments):

@@ -7,18 +7,19 @@ are in order of time.
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from structural.errors import DataError, listing, show
 from structural.results.result import Finding
 from structural.scores.averages import average
 from structural.scores.formulas import ByArm, Rows, Score, debiased
-from structural.tables.logs import Assignments
+from structural.tables.logs import DECISION, Assignments, is_bandit_log
 
 ADAPTIVE_ASSUMPTION = (
     "Contexts and rewards do not drift over time, and whether a row is in the log does not depend on its reward."
 )
-_REFUSED_SHARE = 0.10
-_FEW_EFFECTIVE, _FEW_EVENTS = 10, 3
+_REFUSED_SHARE, _NOTABLE_SHARE = 0.10, 0.05
+_FEW_EFFECTIVE, _FEW_EVENTS = 5, 3
 _REFIT_GROWTH = 1.05
 _WINDOW, _LEAST_CHANCE, _LEAST_VARIANCE = 0.05, 1e-9, 0.85
 
@@ -37,13 +38,27 @@ class Value(NamedTuple):
         scaled = np.abs(self.weights) / (np.abs(self.weights).max() or 1.0)
         return float(scaled.sum() ** 2 / (scaled @ scaled or 1.0))
 
-    @property
-    def lean(self) -> float:
-        """How fast the estimate's variance rises with its true value, which the skew of the rewards implies."""
-        if not (counted := self.weights != 0).any():
-            return 0.0
-        centred, weights = self.residual[counted] - self.residual[counted].mean(), self.weights[counted]
-        return float(np.sum(centred**3) / (centred @ centred or 1.0) * np.sum(weights**3) / (weights @ weights))
+    def sides(self) -> tuple[np.ndarray, np.ndarray]:
+        """For the rewards that raise the estimate and those that lower it: their share of its variance, and how fast
+        that variance rises with the true value.
+
+        The second follows from the skew of the residuals. An action that has had none of the rare large rewards shows
+        no skew, so that of all rows is used if it is greater.
+        """
+        squares, leans = np.zeros(2), np.zeros(2)
+        for side, rows in enumerate((self.weights > 0, self.weights < 0)):
+            if rows.any():
+                weights, residual = self.weights[rows], self.residual[rows]
+                squares[side] = np.sum((weights * residual) ** 2) + 1e-300
+                skew = max(_skew(residual), _skew(self.residual), key=abs)
+                leans[side] = skew * (weights @ weights) / weights.sum()
+        return squares / squares.sum() if squares.any() else np.array([1.0, 0.0]), leans
+
+
+def _skew(values: Rows) -> float:
+    """The third central moment over the second."""
+    centred = values - values.mean()
+    return float((centred * centred) @ centred / (centred @ centred or 1.0))
 
 
 def importance_weights(log: Assignments, policy: ByArm) -> Rows:
@@ -64,7 +79,7 @@ def doubly_robust(log: Assignments, reward: Rows, predicted: ByArm, policy: ByAr
     share = np.full(len(reward), 1 / len(reward)) if share is None else share
     estimate = float(share @ scores)
     influence = share * (scores - estimate) * np.sqrt(len(reward) / (len(reward) - 1))
-    return Value(estimate, influence, share * weights, residual)
+    return Value(estimate, influence, share * weights, np.where(share > 0, residual, 0.0))
 
 
 def self_normalised(log: Assignments, reward: Rows, policy: ByArm) -> Value:
@@ -140,6 +155,23 @@ def check_evidence(value: Value, reward: Rows, subject: str) -> Finding:
     if rewards.size - np.unique(rewards, return_counts=True)[1].max() < _FEW_EVENTS:
         return Finding(f"{words}, but their rewards hardly vary: too few events to trust the interval.", True)
     return Finding(f"{words}.")
+
+
+def check_complete(frame: pd.DataFrame) -> list[Finding]:
+    """Whether a bandit's log has each of its decisions once."""
+    if not is_bandit_log(frame) or DECISION not in frame.columns or frame[DECISION].dtype.kind not in "iuf":
+        return []
+    distinct, span = frame[DECISION].nunique(), int(frame[DECISION].max() - frame[DECISION].min()) + 1
+    if distinct < len(frame) and (repeats := frame.duplicated().sum()) > max(10, _NOTABLE_SHARE * len(frame)):
+        raise DataError(f"{repeats:,} rows of the log repeat an earlier row. Use log.drop_duplicates().")
+    if span - distinct <= _NOTABLE_SHARE * span:
+        return []
+    words = (
+        f"{span - distinct:,} of {span:,} decisions are missing from the log. The estimates are biased if that depends "
+        "on the reward, as when sales are reported sooner than non-sales. Cut the log before its first pending "
+        "decision. Selecting rows by their context alone does no harm."
+    )
+    return [Finding(words, problem=True)]
 
 
 def check_frequencies(log: Assignments) -> list[Finding]:

@@ -16,6 +16,8 @@ from structural.storable import storable
 from structural.tables.frames import position
 
 _MOST_ERRORS, _HALVINGS = 30.0, 50
+# One outlier can make a skew, and then the interval must still reach back past it.
+_NEAR_SIDE = 0.65
 
 
 @storable
@@ -26,17 +28,22 @@ class LoggedEstimate(Estimate):
     Attributes:
         effective_rows: Each row's effective sample size.
         degrees: Each row's degrees of freedom.
-        leans: How fast each row's variance rises with its true value.
+        shares: How each row's variance divides among the means that it adds and subtracts.
+        leans: How fast the variance of each of those rises with the row's true value.
+        is_rate: Whether the rows are means of rewards of 0 or 1, whose intervals stop there.
     """
 
     effective_rows: np.ndarray
     degrees: np.ndarray
+    shares: np.ndarray
     leans: np.ndarray
+    is_rate: bool = False
 
     @classmethod
     def of(cls, values: Sequence[Value], clusters: np.ndarray | None = None, **fields: Any) -> Self:
         covariance, most = covariance_of(np.column_stack([value.influence for value in values]), clusters)
         effective = np.array([value.effective_rows for value in values])
+        shares, leans = np.array([value.sides() for value in values]).swapaxes(0, 1)
         return cls(
             values=np.array([value.estimate for value in values]),
             covariance=covariance,
@@ -44,7 +51,8 @@ class LoggedEstimate(Estimate):
             degrees_of_freedom=most,
             effective_rows=effective,
             degrees=np.clip(effective - 1, 1, most),
-            leans=np.array([value.lean for value in values]),
+            shares=shares,
+            leans=leans,
             **fields,
         )
 
@@ -83,7 +91,12 @@ class LoggedEstimate(Estimate):
         shares = parts / parts.sum(axis=1, keepdims=True)
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(Estimate)}
         fields |= {"names": tuple(names), "values": matrix @ self.values, "main": 0, "scores": None}
-        fields |= {"covariance": matrix @ self.covariance @ matrix.T, "leans": (shares * matrix) @ self.leans}
+        fields |= {"covariance": matrix @ self.covariance @ matrix.T}
+        fields["shares"] = (shares[..., None] * self.shares).reshape(len(matrix), -1)
+        fields["leans"] = (matrix[..., None] * self.leans).reshape(len(matrix), -1)
+        used = np.argsort(~np.repeat(matrix != 0, self.leans.shape[1], axis=1), axis=1, kind="stable")
+        used = used[:, : self.leans.shape[1] * max(1, np.count_nonzero(matrix, axis=1).max())]
+        fields |= {key: np.take_along_axis(fields[key], used, axis=1) for key in ("shares", "leans")}
         degrees = np.minimum(1 / (shares**2 @ (1 / self.degrees)), self.degrees_of_freedom or np.inf)
         return LoggedEstimate(**fields, degrees=degrees, effective_rows=1 / (shares**2 @ (1 / self.effective_rows)))
 
@@ -94,7 +107,13 @@ class LoggedEstimate(Estimate):
         return np.where(noise < 0, *self._interval(np.abs(noise)))
 
     def _interval(self, normal_errors: Any) -> tuple[np.ndarray, np.ndarray]:
-        student = special.stdtrit(self.degrees, special.ndtr(-normal_errors))
-        shift = normal_errors**2 * self.leans / 2
-        reach = np.hypot(student * self.std_errors, shift)
-        return self.values + shift - reach, self.values + shift + reach
+        """Each part's own interval, joined as Newcombe (1998) joins those of two proportions."""
+        student = special.stdtrit(self.degrees, special.ndtr(-normal_errors)) * self.std_errors
+        plain = np.abs(student)[..., None] * np.sqrt(self.shares)
+        shift = np.asarray(normal_errors)[..., None] ** 2 * self.leans / 2
+        reaches = (np.maximum(np.hypot(plain, shift) + sign * shift, _NEAR_SIDE * plain) for sign in (-1, 1))
+        down, up = (np.linalg.norm(reach, axis=-1) for reach in reaches)
+        lower, upper = self.values - down, self.values + up
+        if self.is_rate:
+            return np.maximum(lower, np.minimum(self.values, 0)), np.minimum(upper, np.maximum(self.values, 1))
+        return lower, upper

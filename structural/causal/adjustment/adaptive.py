@@ -55,7 +55,7 @@ def adaptive_aipw(
         values,
         description=f"{ESTIMANDS['ate']} against {show(log.actions[base])} for {sample.outcome_name}, by adaptive AIPW",
         names=log.actions,
-        findings=(Finding(method), *findings),
+        findings=(Finding(method), *logged.check_complete(frame), *findings),
         assumptions=(logged.ADAPTIVE_ASSUMPTION,),
     )
     each, others = np.eye(len(values)), [arm for arm in range(len(values)) if arm != base]
