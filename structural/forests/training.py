@@ -56,7 +56,7 @@ class Training:
         require_count("seed", seed, 0)
         frame, roles = as_frame(data), roles | {"covariates": covariates, "cluster": cluster, "weight": weight}
         sample = read_sample(frame, outcome=outcome, missing="keep", **roles)
-        if sample.treatment is not None and sample.treatment.name == logs.ARM and logs.is_bandit_log(frame):
+        if sample.treatment is not None and logs.is_bandit_log(frame):
             raise DataError(
                 "These rows are a bandit's log, on which a forest's intervals would be too narrow. Use policy.learn, "
                 "policy.evaluate or causal.aipw, which weight it adaptively."
