@@ -40,9 +40,9 @@ def cutoff(seed: int, rows: int, design: str = "sharp", clusters: int = 0, whole
     return {"effect": covers(fit, 0.5)} | ({} if whole else {"density test": fit.density.p_value > 0.05})
 
 
-def weak_cutoff(seed: int) -> Hits:
+def weak_cutoff(seed: int, jump: float = 0.1) -> Hits:
     table, reluctance = simulate_cutoff(2000, seed=seed), np.random.default_rng([1, seed]).random(2000)
-    taken = 1.0 * (reluctance < 0.4 + 0.1 * table["w"])
+    taken = 1.0 * (reluctance < 0.4 + jump * table["w"])
     table = table.assign(y=table["y"] + 0.5 * (taken - table["w"]) - reluctance, w=taken)
     fit = causal.rd(table, outcome="y", running="x", treatment="w")
     return {"interval": covers(fit, 0.5), "set": any(low <= 0.5 <= high for low, high in fit.anderson_rubin())}
@@ -66,7 +66,9 @@ def lee(seed: int) -> Hits:
     return {"effect": covers(causal.rd(pd.DataFrame({"x": x, "y": y}), outcome="y", running="x"), 0.04)}
 
 
-def rollout(seed: int, cohorts: dict[int, int], size: int = 0, gaps: float = 0.0, **options: Any) -> Hits:
+def rollout(
+    seed: int, cohorts: dict[int, int], size: int = 0, gaps: float = 0.0, lopsided: int = 0, **options: Any
+) -> Hits:
     """With `size`, cohorts count clusters of so many units, which share a shock in each period."""
     counts = {start: count * max(size, 1) for start, count in cohorts.items()}
     table, rng = (
@@ -79,6 +81,8 @@ def rollout(seed: int, cohorts: dict[int, int], size: int = 0, gaps: float = 0.0
         options["cluster"] = "state"
     if "weight" in options:
         table["size"] = rng.lognormal(size=sum(counts.values()))[table["unit"] - 1]
+    if lopsided:
+        table["size"], options["weight"] = np.where(table["unit"] == 1, lopsided, 1), "size"
     # Equal effects make the truth the same whichever cohorts the sample holds.
     table["y"] += (table["effect"] > 0) - table["effect"]
     fit = causal.did(table[rng.random(len(table)) >= gaps], **PANEL, first_treated="first_treated", **options)
@@ -103,6 +107,7 @@ DESIGNS: dict[str, dict[str, Callable[[int], Hits]]] = {
         "covariate": partial(cutoff, rows=2000, covariates=["z"]),
         "fuzzy": partial(cutoff, rows=2000, design="fuzzy"),
         "fuzzy, weak": weak_cutoff,
+        "fuzzy, F near 12": partial(weak_cutoff, jump=0.33),
         "kink": partial(cutoff, rows=5000, design="kink"),
         "100 mass points": rounded_cutoff,
         "10 clusters": partial(cutoff, rows=2000, clusters=10),
@@ -120,6 +125,7 @@ DESIGNS: dict[str, dict[str, Callable[[int], Hits]]] = {
         "cohorts of 10, none never treated": partial(rollout, cohorts={3: 10, 5: 10, 7: 10, 8: 10}),
         "12 clusters, 6 treated": partial(rollout, cohorts={3: 3, 6: 3, 0: 6}, size=10),
         "30 clusters, 3 treated": partial(rollout, cohorts={5: 3, 0: 27}, size=5),
+        "lopsided weights of 39, 1 and 1": partial(rollout, cohorts={5: 3, 0: 40}, lopsided=39),
         "one treated unit": partial(rollout, cohorts={5: 1, 0: 30}),
     },
     "synthetic": {

@@ -197,3 +197,49 @@ def test_the_shortcut_for_large_cohorts_is_exact(options):
         pd.testing.assert_frame_equal(quick.tables()[name], expected, rtol=1e-8)
     assert_same(quick, slow)
     assert quick.pre_trend_p_value == pytest.approx(slow.pre_trend_p_value)
+
+
+def test_a_dominant_unit_gets_placebo_inference():
+    table = datasets.simulate_rollout({2: 3, 0: 40}, 2)
+    with pytest.warns(StructuralWarning, match="most of the weight"):
+        assert did(table.assign(size=1 + 38 * (table["unit"] == 1)), weight="size").std_error > 0.7
+
+
+def test_units_that_anticipate_a_later_adoption_are_not_controls():
+    table = datasets.simulate_rollout({4: 20, 5: 20, 0: 20}, 4)
+    fit = did(table, anticipation=1, controls="not_yet")
+    assert fit.estimate == pytest.approx(did(table[table["first_treated"] != 5], anticipation=1).estimate)
+
+
+@pytest.mark.parametrize("absent", [[3], [3, 4, 5, 6, 7]])
+def test_event_time_counts_from_an_absent_adoption_period(absent):
+    table = datasets.simulate_rollout({3: 10, 0: 10}, 9)
+    whole, part = did(table).group_time(), did(table[~table["period"].isin(absent)]).group_time()
+    pd.testing.assert_frame_equal(part, whole.drop(absent, level="period"))
+
+
+@pytest.mark.parametrize("step", ["MS", "QS", "D", "B"])
+def test_a_date_inside_a_period_counts_in_it(step):
+    dates = pd.Series(pd.date_range("2021-01-01", periods=6, freq=step), range(1, 7))
+    inside = dates + pd.Timedelta(hours=9 + 24 * 40 * (step == "QS") + 24 * 9 * (step == "MS"))
+    fit = did(TABLE.assign(period=TABLE["period"].map(dates), first_treated=TABLE["first_treated"].map(inside)))
+    assert_same(fit.event_study(), did().event_study())
+
+
+def test_single_precision_dates_find_their_period():
+    table = TABLE.assign(period=TABLE["period"] / 10, first_treated=(TABLE["first_treated"] / 10).astype(np.float32))
+    assert_same(did(table), did())
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (TABLE.assign(first_treated=0.9 * TABLE["first_treated"]), "between two periods"),
+        (TABLE[(TABLE["period"] != 2) | (TABLE["unit"] > 10)], "10 of 45 treated units have no row"),
+        (TABLE.assign(period=TABLE["period"] - 1, first_treated=1 * ~NEVER), "only 0 and 1"),
+        (TABLE.assign(period=TABLE["period"] - 1).replace({"first_treated": {0: 99, 3: 0, 5: 4}}), "no pre-period"),
+    ],
+)
+def test_doubtful_input_warns(table, message):
+    with pytest.warns(StructuralWarning, match=message):
+        did(table)

@@ -89,7 +89,7 @@ def test_completion_solves_the_nuclear_norm_problem():
 
 
 def test_completion_recovers_an_effect_that_parallel_trends_miss():
-    table = datasets.simulate_factor_panel(80, treated=8, shift=1.0)
+    table = datasets.simulate_factor_panel(80, treated=8, shift=3.0)
     options = PANEL | {"treated": range(1, 9), "start": 21, "replications": 19}
     assert causal.matrix_completion(table, **options).estimate == pytest.approx(2, abs=0.3)
     with problems_allowed():

@@ -13,6 +13,7 @@ from structural.errors import DataError
 RULES = ("mse", "mse_each_side", "coverage")
 _TIED_SHARE = 0.2
 _PILOT_VALUES = 10
+_WILD = 500
 _JUST_OVER = 1 + 1e-8
 
 
@@ -44,9 +45,9 @@ def choose_bandwidths(sides: list[Side], rule: str, order: int, derivative: int)
                 f"bandwidth takes {order + 5}. Give one with bandwidth=."
             )
     floor = max(side.reach(_PILOT_VALUES) for side in sides) * _JUST_OVER
-    ranges = np.array([side.distance[-1] for side in sides]) * _JUST_OVER
+    ranges = np.array([_extent(side, floor) for side in sides]) * _JUST_OVER
     pilot = max(min(reference_bandwidth(sides), ranges.max()), floor)
-    chain = _Chain(sides, pilot, rule == "mse_each_side", derivative == 0 and _treatment_is_noisy(sides, pilot, order))
+    chain = _Chain(sides, pilot, rule == "mse_each_side", _treatment_is_noisy(sides, pilot, order))
     curvature = np.maximum(chain.step(order + 2, order + 2, ranges, regularise=False), floor)
     bias = chain.step(order + 1, order + 1, curvature)
     main = chain.step(order, derivative, bias)
@@ -54,6 +55,12 @@ def choose_bandwidths(sides: list[Side], rule: str, order: int, derivative: int)
         count = sum(len(side.distance if side.clusters is None else np.unique(side.clusters)) for side in sides)
         main = chain.bounded(main * count ** (-order / ((3 + order) * (3 + 2 * order))), order)
     return main, bias
+
+
+def _extent(side: Side, floor: float) -> float:
+    """The distance of the last row, but for outliers so wild that no polynomial could be fitted through them."""
+    limit = _WILD * max(side.distance[len(side.distance) // 2], floor / _PILOT_VALUES)
+    return float(side.distance[np.searchsorted(side.distance, limit, "right") - 1])
 
 
 def _treatment_is_noisy(sides: list[Side], pilot: float, order: int) -> bool:

@@ -10,7 +10,6 @@ from structural.results.result import Finding
 _ALARM = 0.01
 _FEW_VALUES = 10
 _FEW_DEGREES = 4
-_RULE_OF_THUMB = 10.0
 
 
 def design_findings(fit: RDEstimate, nearest: np.ndarray) -> list[Finding]:
@@ -46,13 +45,13 @@ def _first_stage(fit: RDEstimate) -> list[Finding]:
         return []
     strength = f"{fit.labels[2]!r} changes by {fit.values[-1]:.3g} at the cutoff, with F = {fit.first_stage_f:,.3g}"
     if not fit.weak:
-        return [Finding(f"The first stage is strong: {strength}.")]
+        return [Finding(f"The first stage is clear: {strength}.")]
     verdict = "There is no clear first stage" if fit.robust.p_values[-1] > 0.05 else "The first stage is weak"
     words = (
         f"{verdict}: {strength}. The estimate and its standard error can mislead. The interval covers the "
         f"weak-instrument-robust Anderson-Rubin set, which at 95% is {set_words(fit.anderson_rubin())}."
     )
-    return [Finding(words, problem=fit.first_stage_f < _RULE_OF_THUMB)]
+    return [Finding(words, problem=True)]
 
 
 def _density(fit: RDEstimate) -> Finding:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from structural.causal.iv_estimate import critical_f
 from structural.causal.robust_sets import MomentTest
 from structural.causal.small_samples import RowwiseEstimate
 from structural.errors import DataError
@@ -18,6 +17,8 @@ from structural.storable import storable
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+_RULE_OF_THUMB = 10.0
 
 
 @storable
@@ -56,7 +57,7 @@ class RDEstimate(Estimate):
     @property
     def weak(self) -> bool:
         """Whether the treatment jumps too little for the usual interval."""
-        return self.first_stage_f < critical_f(1)
+        return self.first_stage_f < _RULE_OF_THUMB
 
     def anderson_rubin(self, level: float = 0.95) -> list[tuple[float, float]]:
         """The effects that cannot be rejected however little the treatment jumps: intervals, which may be unbounded."""

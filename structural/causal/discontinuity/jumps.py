@@ -9,6 +9,7 @@ from scipy import linalg
 from structural.causal.discontinuity.sides import LocalFit, Side
 from structural.errors import DataError
 from structural.numerics.satterthwaite import effective_count, residual_moments
+from structural.results.estimate import critical_value
 
 # With this many effective rows the usual normal interval is kept.
 _ENOUGH_ROWS = 30
@@ -55,17 +56,18 @@ class Jump:
     @cached_property
     def covariance(self) -> np.ndarray:
         scores = [part.residuals * part.weights for part in self.limits]
-        if self.careful and self._clustered:
-            totals = sum(self._totals(part, score) for part, score in zip(self.limits, scores, strict=True))
-            return np.inner(totals, totals)
         return sum(part.side.variance(s, part.fit.parameters) for part, s in zip(self.limits, scores, strict=True))
 
     def allowance(self, mix: np.ndarray) -> tuple[float, float]:
-        """The degrees of freedom of one sum of columns, and the factor that makes its variance unbiased."""
+        """The degrees of freedom of one sum of columns, and the factor by which its interval stretches its error."""
         if not self.careful:
             return np.inf, 1.0
         if self._clustered:
-            return self._cluster_allowance(mix)
+            degrees, stretch = self._cluster_allowance(mix)
+            joint = sum(self._totals(part, mix @ part.residuals * part.weights) for part in self.limits)
+            ratio = np.linalg.norm(joint) / (np.sqrt(max(mix @ self.covariance @ mix, 0.0)) or 1.0)
+            # Counting the covariance across the cutoff may widen the usual interval, but not narrow it.
+            return degrees, max(float(stretch * ratio), critical_value(0.95) / critical_value(0.95, degrees))
         count = effective_count(np.concatenate([part.weights for part in self.limits]))
         return count if count < _ENOUGH_ROWS else np.inf, 1.0
 

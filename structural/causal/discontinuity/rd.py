@@ -61,7 +61,7 @@ def rd(
         bandwidth: `"mse"`, `"mse_each_side"`, `"coverage"`, a number, or a pair for below and above.
         bias_bandwidth: A number or a pair. By default it is chosen with the bandwidth, or equals one that is given.
         covariance: Without clusters, where residuals come from: `"neighbours"`, `"hc0"` or `"hc1"`.
-        small_sample: Allow for few rows or clusters, and for clusters that span the cutoff.
+        small_sample: Widen intervals that rest on few rows or clusters.
         bins: The most bins on each side of the plot.
         control: The untreated label of `treatment`, where it is not obvious.
         missing: `"refuse"` missing values, or `"drop"` and count their rows.
@@ -144,11 +144,13 @@ def _effects(design: str, split: Split, plain: Jump, corrected: Jump, mixes: np.
     robust = _robust(
         f"{design}, bias-corrected", names, values + rows @ (corrected.values - plain.values), corrected, rows
     )
-    covariance = rows @ plain.covariance @ rows.T * plain.allowance(rows[0])[1] ** 2
+    covariance = rows @ plain.covariance @ rows.T
     fields = {"description": design, "names": names, "values": values, "covariance": covariance, "robust": robust}
     if fuzzy:
         degrees = None if np.isinf(robust.degrees[0]) else float(robust.degrees[0])
-        fields["test"] = MomentTest(robust.values[1:, None], robust.covariance[1:, 1:], degrees)
+        fields["test"] = MomentTest(
+            robust.values[1:, None], robust.covariance[1:, 1:] * robust.stretch[1:].max() ** 2, degrees
+        )
     return fields
 
 
@@ -163,14 +165,14 @@ def _require_first_stage(split: Split, plain: Jump, jump: float) -> None:
 
 def _robust(words: str, names: tuple[str, ...], values: np.ndarray, jump: Jump, rows: np.ndarray) -> RowwiseEstimate:
     degrees, stretch = np.transpose([jump.allowance(row) for row in rows])
-    covariance = rows @ jump.covariance @ rows.T * np.outer(stretch, stretch)
+    covariance = rows @ jump.covariance @ rows.T
     return RowwiseEstimate(
         description=words,
         names=names,
         values=values,
         covariance=covariance,
         degrees=degrees,
-        stretch=np.ones(len(rows)),
+        stretch=stretch,
     )
 
 

@@ -38,6 +38,9 @@ def split_at_cutoff(
     frame, findings = complete_rows(frame, [name, *(column for names in named.values() for column in names)], missing)
     if frame[name].dtype.kind in "mM":
         raise DataError(f"Column {name!r} holds dates or durations. Turn it into a number, such as days to the cutoff.")
+    if str(frame[name].dtype).lower().startswith(("float32", "float[")):
+        # In single precision 2.3 is a little under 2.3, which would put the rows at the cutoff below it.
+        cutoff = float(np.float32(cutoff))
     sample, score = read_sample(frame, **roles), read_numbers(frame, name) - cutoff
     require_varying_outcome(sample)
     if (cause := sample.treatment) is not None and cause.arms is not None and not cause.binary:

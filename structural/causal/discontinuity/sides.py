@@ -66,7 +66,13 @@ class Side:
             )
         rows = self.rows_within(bandwidth)
         weights = None if self.weights is None else self.weights[:rows]
-        return LocalFit.of(self.distance[:rows], self.columns[:, :rows], weights, bandwidth, order, self.kernel)
+        try:
+            return LocalFit.of(self.distance[:rows], self.columns[:, :rows], weights, bandwidth, order, self.kernel)
+        except np.linalg.LinAlgError:
+            raise DataError(
+                f"No polynomial fits the rows from {self.distance[0]:.4g} to {self.distance[rows - 1]:.4g} {self.name} "
+                "the cutoff. Look for outliers or missing-value codes in the running variable, or give bandwidth=."
+            ) from None
 
     def residuals(self, fit: "LocalFit", rows: int) -> Float[np.ndarray, "column row"]:
         """Stand-ins for the errors of the nearest rows."""

@@ -8,8 +8,9 @@ import pandas as pd
 
 from structural.causal.complete_rows import complete_rows
 from structural.causal.learners import indicator_matrix
+from structural.causal.panels.clock import Clock
 from structural.causal.panels.panel import Panel, single_columns
-from structural.causal.panels.periods import is_never, is_zero, locate_dates, plain
+from structural.causal.panels.periods import is_never, is_zero, plain, times_like
 from structural.causal.samples import require_varying_outcome
 from structural.errors import DataError, listing
 from structural.numerics.memory import require_memory
@@ -24,14 +25,19 @@ class Adoption:
     """Units are in order of adoption, the never treated last.
 
     Attributes:
-        first: Each unit's first treated period, as a position; the number of periods if it has none.
+        ticks: Each period on the clock.
+        first: Each unit's first treated period on that clock; `never` if it has none that matters.
+        cohort_names: The label of each such period, which need not be in the data.
         outcome: Periods by units, zero where `present` is false.
         features: Periods by covariates by units.
         clusters: Each unit's cluster; None if units are independent.
     """
 
     periods: pd.Index
+    ticks: np.ndarray
     first: np.ndarray
+    never: int
+    cohort_names: dict[int, Any]
     outcome: np.ndarray
     present: np.ndarray
     features: np.ndarray
@@ -39,10 +45,6 @@ class Adoption:
     weights: np.ndarray
     clusters: np.ndarray | None
     findings: tuple[Finding, ...]
-
-    @property
-    def never(self) -> int:
-        return len(self.periods)
 
     def label(self, period: int) -> Any:
         return plain(self.periods[period])
@@ -58,14 +60,17 @@ def read_adoption(table: Any, keys: dict[str, Any], roles: dict[str, Any], antic
     frame, findings = complete_rows(frame, used, missing)
     sample, panel = read_sample(frame, outcome=outcome, **roles), Panel.of(frame, unit, period)
     require_varying_outcome(sample)
-    first = _first_periods(frame[dated], panel, findings)
+    clock = Clock(panel.periods)
+    # Units that adopt soon after the last period are already anticipating.
+    never = int(clock.ticks[-1]) + anticipation + 1
+    first, cohort_names = _first_periods(frame[dated], panel, clock, never, findings)
     weights, clusters = np.ones(len(first)), None
     if named["weight"]:
         weights = panel.per_unit(sample.weights, named["weight"][0], "Give each unit one weight, such as its first.")
     if sample.clusters is not None and named["cluster"] != [unit]:
         clusters = panel.per_unit(sample.clusters, named["cluster"][0], "Each unit must stay in one cluster.")
-    kept = _with_pre_period(first, panel, dated, anticipation, findings) & (weights > 0)
-    order = np.flatnonzero(kept)[np.argsort(first[kept].astype(np.min_scalar_type(len(panel.periods))), kind="stable")]
+    kept = _with_pre_period(first, first <= clock.ticks[-1], panel, dated, anticipation, findings) & (weights > 0)
+    order = np.flatnonzero(kept)[np.argsort(first[kept].astype(np.min_scalar_type(never)), kind="stable")]
     features, names = _features(sample, panel, order)
     present = panel.present.take(order, axis=1)
     if not present.all():
@@ -74,38 +79,43 @@ def read_adoption(table: Any, keys: dict[str, Any], roles: dict[str, Any], antic
     clusters = None if clusters is None else np.unique(clusters[order], return_inverse=True)[1]
     values = panel.grid(sample.outcome).take(order, axis=1)
     values[~present] = 0.0
-    return Adoption(
-        panel.periods, first[order], values, present, features, names, weights[order], clusters, tuple(findings)
-    )
+    timing = clock.ticks, first[order], never, cohort_names
+    notes = (*findings, *clock.findings())
+    return Adoption(panel.periods, *timing, values, present, features, names, weights[order], clusters, notes)
 
 
-def _first_periods(column: pd.Series, panel: Panel, findings: list[Finding]) -> np.ndarray:
+def _first_periods(
+    column: pd.Series, panel: Panel, clock: Clock, beyond: int, findings: list[Finding]
+) -> tuple[np.ndarray, dict[int, Any]]:
     name, periods = str(column.name), panel.periods
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iu":
         codes, found = as_labels(column, row_locator(column.index), fold_case=False)
     else:
         codes, found = pd.factorize(column, use_na_sentinel=False)
-    dates = list(found)
+    dates, subject = list(found), f"Column {name!r}"
     never, zero = (np.array([test(date) for date in dates]) for test in (is_never, is_zero))
-    if zero.any() and _zero_means_never(periods, never.any(), name, findings):
+    ticks, dated = np.full(len(dates), beyond), np.flatnonzero(~never & ~zero)
+    ticks[dated], doubts = clock.locate([dates[place] for place in dated], subject)
+    late = ~never & ~zero & (ticks >= beyond)
+    if zero.any() and _zero_means_never(periods, never.any() or (periods[0] == 0 and late.any()), name, findings):
         never |= zero
-    real = np.flatnonzero(~never)
-    places = np.full(len(dates), len(periods))
-    places[real], between = locate_dates([dates[place] for place in real], periods, f"Column {name!r}")
+    elif zero.any():
+        ticks[zero] = clock.locate([0], subject)[0][0]
     remedy = "It must hold the unit's first treated period in every row, before treatment too, not a 0/1 indicator."
     # The many ways of writing "never" are one value.
     if never.sum() > 1:
         codes = np.where(never, never.argmax(), np.arange(len(dates)))[codes]
     chosen = panel.per_unit(codes, name, remedy)
-    if between.any():
-        words = (
-            f"The adoption dates {listing([plain(dates[place]) for place in real[between]], 3)} fall between periods, "
-            "and count from the next one. If the period before is partly treated, set anticipation=1."
-        )
-        findings.append(Finding(words))
-    if late := np.count_nonzero((~never & (places == len(periods)))[chosen]):
-        findings.append(Finding(f"{late:,} units adopt after the last period, and count as never treated."))
-    return places[chosen]
+    if count := np.count_nonzero(late[chosen]):
+        findings.append(Finding(f"{count:,} units adopt after the last period, and count as never treated."))
+    if len(dates) == 2 and zero.any() and dates[zero.argmin()] == 1 and len(periods) > 2:
+        words = f"{subject} holds only 0 and 1. It is read as the first treated period, not as an indicator."
+        findings.append(Finding(words, problem=True))
+    findings += doubts
+    unseen = np.flatnonzero(~never & ~np.isin(ticks, clock.ticks))
+    names = {int(ticks[place]): times_like([dates[place]], periods, subject)[0] for place in unseen}
+    names |= dict(zip(clock.ticks.tolist(), periods, strict=True))
+    return np.minimum(ticks, beyond)[chosen], names
 
 
 def _zero_means_never(periods: pd.Index, other_code: bool, name: str, findings: list[Finding]) -> bool:
@@ -121,10 +131,12 @@ def _zero_means_never(periods: pd.Index, other_code: bool, name: str, findings: 
     return not other_code
 
 
-def _with_pre_period(first: np.ndarray, panel: Panel, name: str, anticipation: int, notes: list[Finding]) -> np.ndarray:
+def _with_pre_period(
+    first: np.ndarray, treated: np.ndarray, panel: Panel, name: str, anticipation: int, notes: list[Finding]
+) -> np.ndarray:
     periods = panel.periods
     span = f"{plain(periods[0])} to {plain(periods[-1])}"
-    if not (treated := first < len(periods)).any():
+    if not treated.any():
         raise DataError(f"By column {name!r}, no unit is treated within the periods {span}. Check its values.")
     early = treated & (first <= anticipation)
     if (early == treated).all():

@@ -10,6 +10,7 @@ from scipy import special
 from structural.causal.panels.adoption import Adoption
 from structural.causal.panels.cells import Cell, Plan
 from structural.causal.panels.estimates import EffectPath, largest_statistics
+from structural.causal.panels.periods import plain
 from structural.causal.panels.tallies import Row, Tally, pooled
 from structural.causal.small_samples import RowwiseEstimate
 from structural.errors import listing
@@ -52,7 +53,7 @@ class Aggregator:
             else:
                 tallies[key] = tally.scaled(1.0)
         row = tally.row(self.small_sample)
-        labels = {"cohort": cell.cohort, "period": cell.period, "base": cell.base}
+        labels = {"cohort": self.data.cohort_names[cell.cohort], "period": cell.period, "base": cell.base}
         record = {"estimate": row.value, "std_error": np.linalg.norm(row.influence), "event_time": cell.event}
         record |= {"degrees": row.degrees, "stretch": row.stretch}
         self.records.append(labels | record | dict(zip(("treated", "controls"), counts, strict=True)))
@@ -65,7 +66,7 @@ class Aggregator:
 
     def table(self) -> pd.DataFrame:
         table = pd.DataFrame(self.records)
-        return table.assign(**{name: self.data.periods[table[name]] for name in ("cohort", "period", "base")})
+        return table.assign(**{name: self.data.periods[table[name]] for name in ("period", "base")})
 
     def overall(self) -> Row:
         return pooled(list(self.cohorts.values())).row(self.small_sample)
@@ -76,10 +77,8 @@ class Aggregator:
         events = self._rows(self.events)
         if reference is not None:
             events = dict(sorted(({reference: Row(0.0, 0 * next(iter(events.values())).influence)} | events).items()))
-        cohorts, periods = (
-            {self.data.label(key): row for key, row in self._rows(tallies).items()}
-            for tallies in (self.cohorts, self.periods)
-        )
+        cohorts = {plain(self.data.cohort_names[key]): row for key, row in self._rows(self.cohorts).items()}
+        periods = {self.data.label(key): row for key, row in self._rows(self.periods).items()}
         by_size = pooled(list(self.cohorts.values()), [1 / self.spans[cohort] for cohort in self.cohorts])
         after = [tally for event, tally in self.events.items() if event >= 0]
         return (

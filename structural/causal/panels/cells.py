@@ -9,14 +9,14 @@ import numpy as np
 from structural.causal.panels.adjustment import AdjustedComparison, Comparison, Notes
 from structural.causal.panels.adoption import Adoption
 from structural.causal.panels.moments import Moments
-from structural.causal.panels.periods import ticks
+from structural.causal.panels.periods import plain
 from structural.causal.panels.tallies import Tally
 
 Counts = tuple[int, int]
 
 
 class Cell(NamedTuple):
-    """A cohort in a period, against its `base` period. The first three are positions among the periods."""
+    """A cohort in a period, against its `base` period. The cohort is a tick, and the periods are positions."""
 
     cohort: int
     period: int
@@ -35,13 +35,13 @@ class Plan:
     method: str
 
     def cells(self, data: Adoption) -> list[Cell]:
-        clock, cells = ticks(data.periods), []
+        clock, cells = data.ticks, []
         for cohort in np.unique(data.first[data.first < data.never]).tolist():
-            last = cohort - 1 - self.anticipation
+            last = int(np.searchsorted(clock, cohort - self.anticipation)) - 1
             for period in range(len(clock)):
                 base = period - 1 if self.varying and period <= last else last
                 if 0 <= base != period:
-                    cells.append(Cell(cohort, period, base, int(clock[period] - clock[cohort]), period <= last))
+                    cells.append(Cell(cohort, period, base, int(clock[period] - cohort), period <= last))
         return cells
 
     def estimate(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Cell, Tally, Counts]]:
@@ -54,11 +54,15 @@ class Plan:
             if compared is not None:
                 yield cell, *compared
             elif not cell.lead:
-                notes.skipped.append((data.label(cell.cohort), data.label(cell.period)))
+                notes.skipped.append((plain(data.cohort_names[cell.cohort]), data.label(cell.period)))
 
     def _first_control(self, data: Adoption, cell: Cell) -> int:
         """The earliest cohort that can serve as a control."""
-        return min(max(cell.period, cell.base) + self.anticipation + 1, data.never) if self.not_yet else data.never
+        return (
+            min(int(data.ticks[max(cell.period, cell.base)]) + self.anticipation + 1, data.never)
+            if self.not_yet
+            else data.never
+        )
 
     def _unit_by_unit(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Tally, Counts] | None]:
         balanced, adjusted = bool(data.present.all()), bool(data.feature_names)
@@ -84,7 +88,7 @@ class Plan:
             return None
         if not data.feature_names:
             return Comparison(treated, controls)
-        features, cohort = data.features[cell.base], data.label(cell.cohort)
+        features, cohort = data.features[cell.base], plain(data.cohort_names[cell.cohort])
         return AdjustedComparison(treated, controls, features, data.feature_names, self.method, cohort, notes)
 
 

@@ -16,6 +16,7 @@ from structural.numerics.threads import progress_bar
 from structural.results.result import Finding
 
 _ALARM, _DOUBT = 0.01, 0.1
+_UNUSED_SHARE = 0.05
 
 
 def did(
@@ -84,7 +85,7 @@ def did(
         description=f"Difference-in-differences against the {'not yet' if plan.not_yet else 'never'} treated",
         **row_fields({"att": overall}),
         observations=int(data.present.sum()),
-        findings=(*findings, *data.findings),
+        findings=(*findings, *_unused_findings(data, anticipation), *data.findings),
         assumptions=_assumptions(bool(data.feature_names), anticipation),
         paths=paths,
         cells=totals.table(),
@@ -123,8 +124,8 @@ def _sample_findings(data: Adoption, overall: Row, controls: str) -> list[Findin
         findings.append(Finding("No unit is never treated, so those not yet treated are the controls."))
     if overall.placebo:
         words = (
-            "The treated, or the controls, are a single unit or cluster, so only placebo inference is possible: the "
-            "interval takes it to be as noisy as the others. For one treated unit, see causal.synthetic_did."
+            "One unit or cluster has most of the weight of the treated or the controls, so only placebo inference is "
+            "possible: the interval takes it to be as noisy as the other group's. See also causal.synthetic_did."
         )
         findings.append(Finding(words, problem=True))
     elif np.isfinite(overall.degrees):
@@ -132,6 +133,16 @@ def _sample_findings(data: Adoption, overall: Row, controls: str) -> list[Findin
             Finding(f"The interval is Student's t, with {overall.degrees:.3g} effective degrees of freedom.")
         )
     return findings
+
+
+def _unused_findings(data: Adoption, anticipation: int) -> list[Finding]:
+    treated = np.flatnonzero(data.first <= data.ticks[-1])
+    unused = ~data.present[np.searchsorted(data.ticks, data.first[treated] - anticipation) - 1, treated]
+    words = (
+        f"{unused.sum():,} of {len(treated):,} treated units have no row in their last untreated period, so the "
+        "estimate leaves them out. Fill that period in, or move it back with anticipation=."
+    )
+    return [Finding(words, problem=bool(unused.mean() > _UNUSED_SHARE))] if unused.any() else []
 
 
 def _note_findings(notes: Notes, plan: Plan) -> list[Finding]:

@@ -1,4 +1,4 @@
-"""Periods written as numbers, dates or pandas periods, and where a date falls among them."""
+"""Periods written as numbers, dates or pandas periods."""
 
 import datetime
 from numbers import Real
@@ -39,33 +39,9 @@ def is_zero(value: Any) -> bool:
     return value.strip() in ("0", "0.0") if isinstance(value, str) else isinstance(value, Real) and value == 0
 
 
-def locate_dates(dates: list[Any], periods: pd.Index, subject: str) -> tuple[np.ndarray, np.ndarray]:
-    """The position of the first period at or after each date, and whether the date lies between two periods."""
-    if not dates:
-        return np.zeros(0, int), np.zeros(0, bool)
-    times = _like(_as_times(dates, subject), periods, subject)
-    places = np.asarray(periods.searchsorted(times))
-    return places, (places > 0) & (places < len(periods)) & ~times.isin(periods)
-
-
-def ticks(periods: pd.Index) -> np.ndarray:
-    """Whole numbers whose differences count steps of time, so that a period absent from the data still counts."""
-    counts = np.arange(len(periods))
-    if isinstance(periods, pd.PeriodIndex):
-        counts = periods.asi8
-    elif isinstance(periods, pd.DatetimeIndex):
-        months = np.asarray(12 * periods.year + periods.month, np.int64)
-        if (np.diff(months) > 0).all() and np.diff(periods.date).min().days >= 28 and _keeps_to_months(periods):
-            counts = months
-        elif (np.diff(days := np.array([day.toordinal() for day in periods.date])) > 0).all():
-            counts = days
-    elif periods.dtype.kind in "iu":
-        counts = np.asarray(periods, np.int64)
-    gaps = np.diff(counts)
-    step = np.gcd.reduce(gaps)
-    # Irregular waves, and codes such as 202012 and 202101, are simply counted off.
-    regular = gaps.min() == step and gaps.max() <= 4 * step
-    return (counts - counts[0]) // step if regular else np.arange(len(periods))
+def times_like(dates: list[Any], periods: pd.Index, subject: str) -> pd.Index:
+    """Dates, written as the periods are."""
+    return _like(_as_times(dates, subject), periods, subject)
 
 
 def plain(period: Any) -> Any:
@@ -76,10 +52,6 @@ def plain(period: Any) -> Any:
 def on_axis(periods: pd.Index) -> pd.Index:
     """Periods as Matplotlib can place them."""
     return periods.to_timestamp() if isinstance(periods, pd.PeriodIndex) else periods
-
-
-def _keeps_to_months(dates: pd.DatetimeIndex) -> bool:
-    return bool(np.ptp(dates.day) <= 3)
 
 
 def _as_times(values: Any, subject: str) -> pd.Index:

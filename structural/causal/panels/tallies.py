@@ -9,10 +9,11 @@ from structural.numerics.satterthwaite import effective_count, residual_moments
 
 # With this many effective clusters on both sides the usual normal interval is kept.
 ENOUGH = 100
+_DOMINANT = 0.8
 
 
 class Row(NamedTuple):
-    """An estimate with each cluster's influence on it. `placebo` says that one side is a single cluster."""
+    """An estimate with each cluster's influence on it. `placebo` says that one cluster is nearly all of a side."""
 
     value: float
     influence: np.ndarray
@@ -73,7 +74,7 @@ class Tally:
             return Row(self.value, influence)
         treated = _Group.of(self.own / self.mass, self.treated / self.mass, 1.0)
         controls = _Group.of(self.other / self.mass, self.matched / self.mass, self.inflation)
-        if treated.single or controls.single:
+        if treated.single or controls.single or treated.dominated != controls.dominated:
             return self._placebo_row(treated, controls)
         if not small_sample or not influence.any():
             return Row(self.value, influence)
@@ -82,7 +83,7 @@ class Tally:
 
     def _placebo_row(self, treated: "_Group", controls: "_Group") -> Row:
         """A lone cluster's error is unseen, so it is taken to vary as much as those of the other group do."""
-        lone, many = (treated, controls) if treated.single else (controls, treated)
+        lone, many = (treated, controls) if treated.dominated and not controls.single else (controls, treated)
         influence = many.scores * np.sqrt(1 + lone.shares @ lone.shares / (many.shares @ many.shares))
         return Row(self.value, influence, _degrees(many), placebo=True)
 
@@ -101,12 +102,18 @@ class _Group(NamedTuple):
 
     @classmethod
     def of(cls, scores: np.ndarray, shares: np.ndarray, inflation: float) -> "_Group":
-        boost = np.maximum(1 - shares, 0.01) ** -0.5
+        # What is left of a cluster's variance in its residual, if large clusters are less noisy, or if they are not.
+        left = np.minimum(1 - shares, 1 - 2 * shares + shares @ shares)
+        boost = np.maximum(left, 1e-8) ** -0.5
         return cls(shares, boost, scores * boost * np.sqrt(inflation))
 
     @property
     def single(self) -> bool:
         return np.count_nonzero(np.abs(self.shares) > 1e-9) < 2
+
+    @property
+    def dominated(self) -> bool:
+        return bool(np.abs(self.shares).max() > _DOMINANT * np.abs(self.shares).sum())
 
 
 def _degrees(*groups: _Group) -> float:

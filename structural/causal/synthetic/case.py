@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from pandas.api import types
 
+from structural.causal.panels.clock import Clock
 from structural.causal.panels.panel import Panel, single_columns
-from structural.causal.panels.periods import is_never, locate_dates, plain
+from structural.causal.panels.periods import is_never, plain
 from structural.errors import DataError, listing, require_one_of
 from structural.results.result import Finding
 from structural.tables.frames import as_frame, position
@@ -70,7 +71,7 @@ def read_case(table: Any, keys: dict[str, Any], treated: Any, start: Any, donors
         raise DataError(f"treated= takes the treated units' labels in {unit!r}, not the name of a column.")
     chosen = _units(treated, panel, "treated=")
     pool = np.setdiff1d(np.arange(len(panel.units)) if donors is None else _units(donors, panel, "donors="), chosen)
-    values, starts = read_grid(frame, panel, outcome), _starts(start, chosen, panel)
+    values, (starts, doubts) = read_grid(frame, panel, outcome), _starts(start, chosen, panel)
     if missing is None:
         pool, findings = _with_gaps(values, Assignment(chosen, starts, pool), panel)
     elif np.ptp(starts):
@@ -83,7 +84,7 @@ def read_case(table: Any, keys: dict[str, Any], treated: Any, start: Any, donors
         )
     if np.nanmax(values[pool]) == np.nanmin(values[pool]):
         raise DataError(f"The outcome {outcome!r} is the same in every row of the donors, so they predict nothing.")
-    return Case(frame, panel, outcome, values, Assignment(chosen, starts, pool), tuple(findings))
+    return Case(frame, panel, outcome, values, Assignment(chosen, starts, pool), (*doubts, *findings))
 
 
 def _units(wanted: Any, panel: Panel, asker: str) -> np.ndarray:
@@ -95,7 +96,7 @@ def _units(wanted: Any, panel: Panel, asker: str) -> np.ndarray:
     return np.unique([place if place >= 0 else position(label, panel.units, "unit", asker) for place, label in pairs])
 
 
-def _starts(start: Any, chosen: np.ndarray, panel: Panel) -> np.ndarray:
+def _starts(start: Any, chosen: np.ndarray, panel: Panel) -> tuple[np.ndarray, list[Finding]]:
     dates = [start] * len(chosen)
     if isinstance(start, Mapping | pd.Series):
         given = {position(label, panel.units, "unit", "start="): date for label, date in start.items()}
@@ -104,14 +105,16 @@ def _starts(start: Any, chosen: np.ndarray, panel: Panel) -> np.ndarray:
         dates = [given[unit] for unit in chosen]
     if any(types.is_list_like(date) or is_never(date) for date in dates):
         raise DataError(f"start= is the first treated period, such as {plain(panel.periods[-1])}, not {start!r}.")
-    starts = locate_dates(dates, panel.periods, "start=")[0]
+    clock = Clock(panel.periods)
+    ticks, doubts = clock.locate(dates, "start=")
+    starts = np.searchsorted(clock.ticks, ticks)
     span = f"The periods run from {plain(panel.periods[0])} to {plain(panel.periods[-1])}"
     if starts.min() < _LEAST_BEFORE:
         found = "only one pre-period" if starts.min() else "no pre-period"
         raise DataError(f"{span}, so start= leaves {found}. At least {_LEAST_BEFORE} are needed: add earlier periods.")
     if starts.max() == len(panel.periods):
         raise DataError(f"{span}, so start= leaves no treated period. Give the first period of treatment.")
-    return starts
+    return starts, doubts
 
 
 def _without_gaps(values: np.ndarray, actual: Assignment, panel: Panel, rule: str) -> tuple[np.ndarray, list[Finding]]:

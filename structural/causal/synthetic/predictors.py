@@ -10,7 +10,8 @@ from pandas.api import types
 from scipy.optimize import minimize
 from scipy.special import softmax
 
-from structural.causal.panels.periods import locate_dates, plain
+from structural.causal.panels.clock import Clock
+from structural.causal.panels.periods import plain
 from structural.causal.synthetic.case import Assignment, Case, read_grid
 from structural.errors import DataError, listing, require_one_of
 from structural.numerics.simplex import corner_weights, simplex_weights
@@ -25,8 +26,10 @@ def earlier_periods(wanted: Any, case: Case, asker: str) -> np.ndarray:
     if wanted is None:
         return np.arange(case.start)
     dates = list(wanted) if types.is_list_like(wanted) else [wanted]
-    places, between = locate_dates(dates, case.panel.periods, asker)
-    if not dates or between.any() or places.max() >= case.start:
+    clock = Clock(case.panel.periods)
+    ticks, doubts = clock.locate(dates, asker)
+    places = np.searchsorted(clock.ticks, ticks)
+    if not dates or doubts or ticks.min() < 0 or places.max() >= case.start:
         span = f"{plain(case.panel.periods[0])} to {plain(case.panel.periods[case.start - 1])}"
         raise DataError(f"{asker} must list periods before treatment, from {span}, not {listing(dates)}.")
     return np.unique(places)

@@ -11,6 +11,8 @@ from structural.causal.synthetic.inference import choose_inference
 from structural.causal.synthetic.predictors import Predictors, earlier_periods
 from structural.numerics.simplex import simplex_weights
 
+_JACKKNIFE_DONORS = 10
+
 
 def synthetic_control(
     table: Any,
@@ -80,11 +82,13 @@ def synthetic_did(
     """A difference-in-differences between weighted donors and weighted earlier periods (Arkhangelsky et al., 2021).
 
     The donors need only move in parallel with the treated, at any level. The arguments are those of
-    `synthetic_control`. `inference` may also be `"jackknife"`, which `"auto"` takes in place of the bootstrap.
+    `synthetic_control`. `inference` may also be `"jackknife"`, which `"auto"` prefers from ten donors on.
     """
     check_options(inference, ("bootstrap", "jackknife"), replications, seed)
     case = read_case(table, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, str(missing))
-    kind = choose_inference(case, inference, "jackknife")
+    kind = choose_inference(
+        case, inference, "jackknife" if len(case.actual.donors) >= _JACKKNIFE_DONORS else "bootstrap"
+    )
     before, after = case.values[:, : case.start], case.values[:, case.start :]
     noise = np.diff(before[case.actual.donors]).var(ddof=1)
     ridge = case.start * np.sqrt(len(case.actual.treated) * after.shape[1]) * noise
