@@ -164,6 +164,7 @@ def _response_finding(design: str, table: pd.DataFrame) -> Finding:
         _STANDARD_ERRORS * gaps["std_error"], _MATERIAL * predicted["estimate"].abs()
     )
     if not wide.any():
-        return Finding(f"{_DESIGNS[design]}, no third of the users clearly responded otherwise than predicted.")
+        margin = f"both {_MATERIAL:.0%} and {_STANDARD_ERRORS:g} standard errors"
+        return Finding(f"{_DESIGNS[design]}, no third of the users missed its predicted response by {margin}.")
     message = f"{_DESIGNS[design]}, the response of {listing(gaps.index[wide])} users is far from the predicted one."
     return Finding(f"{message} Look for promotions or seasons that the controls omit.", problem=True)
