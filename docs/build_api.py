@@ -56,7 +56,7 @@ RETURNED = (Result, choice.ChoiceData, Table, Diagnostics, Exception)
 # Public to the package's other layers, but not to users.
 INTERNAL = re.compile(
     r"_.*|apply|of|title|locate.*|per_case|varies_within_case|case_labels|with_columns|ownership|known_costs|"
-    r"of_types|averaged|with_model|headline|tables|parts|wrote|combined|layout"
+    r"of_types|averaged|with_model|headline|tables|parts|has_seen|combined|layout"
 )
 
 

@@ -53,7 +53,7 @@ def interval_panel(panel: "Axes", labels: Sequence[Any], middle: Any, lower: Any
     panel.set_ylim(shown - 0.5, -0.5)
     panel.locator_params(axis="x", nbins=5)
     cut = f" (first {shown} of {len(labels):,})" if shown < len(labels) else ""
-    panel.set_title(title.replace("$", r"\$") + cut, loc="left", fontsize=10)
+    panel.set_title(title.replace("$", r"\$") + cut, loc="left", fontsize=10, wrap=True)
 
 
 def _run_off_the_edges(panel: "Axes", ends: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -82,11 +82,9 @@ class Comparison(NamedTuple):
         findings = (
             [] if self.estimand in ("slope", "overlap") else thin_labels(self.sample, arms.indicators, self.target)
         )
-        if arms.name == logs.ARM and logs.is_bandit_log(self.frame):
-            words = (
-                "These rows are a bandit's log, so this interval may be too narrow. Use aipw instead."
-            )
-            findings.append(Finding(words, True))
+        if logs.is_bandit_log(self.frame):
+            words = "These rows are a bandit's log, so this interval may be too narrow."
+            findings.append(Finding(f"{words} Use aipw with treatment='arm', or policy.evaluate.", True))
         if (fewest := self._counts(arms)[1].min()) < _FEW_UNITS:
             units = "rows" if self.sample.clusters is None else "clusters"
             findings.append(
