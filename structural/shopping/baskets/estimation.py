@@ -1,8 +1,8 @@
 """The maximisation of a model of baskets, with its orders drawn again as the fit improves.
 
 Uniform orders would understate interactions: a complement follows its partner sooner than at random. Averaging over
-many orders mends that, but every epoch would cost as many times more. So whenever the bound levels off, many orders of
-each basket are weighed once, and two are kept by importance resampling.
+many orders mends that, but every epoch would cost as many times more. So at the start and at each plateau, many orders
+of each basket are weighed once, and two are kept by importance resampling.
 """
 
 import dataclasses
@@ -49,6 +49,8 @@ class Estimation:
         """The guides, the `Tastes.exposure`, and the last round's solution with the trace of them all."""
         climb, tolerance = self._first_climb(), _TOLERANCE * max(len(self.baskets.item), 1)
         settings, traces = self.settings, []
+        if held is None:
+            climb = self._resampled(climb, climb.first_guides(starts), climb.settled, settings.seed)
         for rate in _RATES:
             guides, solution = climb.run(starts, tolerance, settings, "Baskets", held, (rate,))
             traces.append(solution.trace)

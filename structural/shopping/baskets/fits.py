@@ -188,7 +188,7 @@ class ShopperFit(Fit):
 
     def shoppers(self, data: ShoppingData | None = None) -> Shoppers:
         baskets = self._baskets if data is None else Baskets.of(self.design, uncategorised(data, "The fit"))
-        return Shoppers(self.tastes, self._baskets.by_user, baskets)
+        return Shoppers(self.tastes, self._baskets, baskets)
 
     def crowd(self, data: ShoppingData | None = None) -> Crowd:
         return Crowd(self.design, self.shoppers(data), np.zeros(len(self.items), bool))

@@ -5,7 +5,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from structural.shopping.baskets import economics
 from structural.shopping.baskets.data import Baskets
@@ -37,10 +36,10 @@ class Tastes:
 
 @dataclass(frozen=True, eq=False)
 class Shoppers:
-    """The users and periods of `baskets`. `history[user, item]` counts the fitted purchases."""
+    """The users and periods of `baskets`. `fitted` are the baskets that the tastes come from."""
 
     tastes: Tastes
-    history: sparse.csr_array
+    fitted: Baskets
     baskets: Baskets
 
     @cached_property
@@ -53,7 +52,12 @@ class Shoppers:
         values = self.guides.of(user=users).draw(rng)
         taste = economics.taste(values)
         if self.tastes.exposure is not None:
-            taste += habits.log_draw(*self._habits(values, taste, users), rng)
+            shape, chosen, expected = self._habits(values, taste, users)
+            # The fit matched sales with each habit at its mean. An item is bought once at most, so a habit's spread
+            # about that mean lowers them, and this second-order term puts them back.
+            trips = self.fitted.panel.user_trips[self.baskets.inputs.user_rows[users], None]
+            saturation = (1 + np.exp(-values["log_checkout_shape"])) / 2 * expected / (shape + expected) / trips
+            taste += habits.log_draw(shape, chosen, expected, rng) + saturation
         return values, taste
 
     def typical(self, users: np.ndarray) -> tuple[dict[str, np.ndarray], np.ndarray]:
@@ -76,7 +80,7 @@ class Shoppers:
         rows = self.baskets.inputs.user_rows[users]
         known = rows[:, None] >= 0
         expected = economics.rates(taste) * self.tastes.exposure[rows] * known
-        return economics.habit_shape(values), self.history[rows].toarray() * known, expected
+        return economics.habit_shape(values), self.fitted.by_user[rows].toarray() * known, expected
 
 
 def next_utility(appeal: Any, links: Links, pull: Any, count: Any, horizon: Any) -> Any:

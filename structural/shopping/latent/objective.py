@@ -100,7 +100,10 @@ class Climb:
         schedule = Schedule(tolerance, settings.max_steps or _MAX_EPOCHS, rates, learn_shared=held is None)
         rng = np.random.default_rng([settings.seed, 1])
         solution = optimiser.run(rows, self.settled, self.blocks, schedule, rng, description, settings.progress)
-        return self._guides(solution), solution
+        return self._guides(solution.shared, solution.rows), solution
+
+    def first_guides(self, starts: Values) -> Guides:
+        return self._guides(*self._first(starts))
 
     def _first(self, starts: Values) -> tuple[Any, list[Normal]]:
         groups = self.objective.groups
@@ -116,9 +119,9 @@ class Climb:
         scales = [table.start for table in self.objective.tables for _ in range(table.scales)]
         return (guides, np.log(scales, dtype=np.float32)), rows
 
-    def _guides(self, solution: Solution) -> Guides:
-        shared, log_scales = solution.shared
-        users = Normal(*(by_user([guide[part] for guide in solution.rows], self.members) for part in (0, 1)))
+    def _guides(self, parameters: Any, rows: list[Normal]) -> Guides:
+        shared, log_scales = parameters
+        users = Normal(*(by_user([guide[part] for guide in rows], self.members) for part in (0, 1)))
         scales = {name: np.exp(log_scales[at]) for name, at in self.objective.places.items()}
         tables = {}
         for axis, group in self.objective.groups.items():

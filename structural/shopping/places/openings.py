@@ -82,7 +82,7 @@ def _kinds(columns: Columns, kinds: Any) -> tuple[pd.Index, dict[str, np.ndarray
         if kinds not in levels:
             raise DataError(f"kinds={kinds!r} is no feature with categories. {suggestion(kinds, levels)}")
         kinds = {kinds: list(levels[kinds])}
-    table = _table(kinds, "kind")
+    table = _table(kinds, "kind", keep=match("kind", known) is not None)
     if unknown := [name for name in table.columns if match(name, known) is None]:
         raise DataError(
             f"kinds= has {listing(unknown)}, which is no feature of the model. {suggestion(unknown[0], known)}"
@@ -95,8 +95,8 @@ def _kinds(columns: Columns, kinds: Any) -> tuple[pd.Index, dict[str, np.ndarray
     return table.index, dict(zip(columns.names, np.where(unsaid, columns.centre, values).T, strict=True))
 
 
-def _table(table: Any, label: str) -> pd.DataFrame:
-    """Rows are labelled by the column `label`, or else by the index."""
+def _table(table: Any, label: str, *, keep: bool = False) -> pd.DataFrame:
+    """Rows are labelled by the column `label`, unless that is a feature to `keep`, or else by the index."""
     if isinstance(table, Mapping):
         try:
             table = pd.DataFrame(
@@ -107,7 +107,7 @@ def _table(table: Any, label: str) -> pd.DataFrame:
                 f"The lists in {label}s= differ in length. Give each one value for every {label}."
             ) from None
     frame = as_frame(table).copy()
-    frame = frame if (at := match(label, frame.columns)) is None else frame.set_index(frame.columns[at])
+    frame = frame if keep or (at := match(label, frame.columns)) is None else frame.set_index(frame.columns[at])
     if not len(frame):
         raise DataError(f"{label}s= is empty.")
     return frame
