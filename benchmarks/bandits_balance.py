@@ -64,7 +64,7 @@ def compare(name: str, environment: bandits.Environment, steps: int, runs: int) 
 def main() -> None:
     worlds = {"wrong model": bandits.MisspecifiedEnvironment(), "right model": bandits.MisspecifiedEnvironment(True)}
     worlds["linear"] = bandits.LinearEnvironment()
-    simulated = [row for name, world in worlds.items() for row in compare(name, world, 10_000, 100)]
+    simulated = [row for name, world in worlds.items() for row in compare(name, world, 10_000, 50)]
     print(pd.DataFrame(simulated).round(1).to_string(index=False), flush=True)
     rows = []
     for name, table, label in tables():

@@ -89,9 +89,9 @@ def compare(peers: str) -> None:
         (mode, name) for mode in ("live", "simulated") for name in ("LinUCB=1", "LinUCB", "BLUCB", "LinTS", "BLTS")
     ]
     for job in jobs:
-        found = in_fresh_process(
-            __file__, "job", *job, python=peers if job[0] in ("vw", "mabwiser") else sys.executable
-        )
+        python = peers if job[0] in ("vw", "mabwiser") else sys.executable
+        repeats = 3 if job[0] == "vw" or job[1] in ("LinUCB=1", "LinUCB") else 1
+        found = in_fresh_process(__file__, "job", *job, python=python, runs=repeats)
         rates = ", ".join(f"{key} {found['steps'] / found[key]:,.0f}" for key in ("first", "repeat"))
         print(f"{' '.join(job)}: steps a second: {rates}; peak {found['peak_gb']:.2f} GB", flush=True)
 

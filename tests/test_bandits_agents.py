@@ -125,6 +125,11 @@ def test_linucb_spreads_its_first_batch_over_the_arms():
     assert [decision.arm for decision in bandits.LinUCB(4).choose_batch(100)] == [0, 1, 2, 3] * 25
 
 
+def test_choices_are_independent_of_a_generator_with_the_same_seed():
+    arms = [decision.arm for decision in bandits.BernoulliTS(2, seed=0).choose_batch(2000)]
+    assert abs(np.corrcoef(arms, np.random.default_rng(0).random(2000))[0, 1]) < 0.1
+
+
 def test_an_unplayed_arm_starts_at_the_prior():
     np.testing.assert_allclose(bandits.LinUCB(3, 2, ridge=4.0, alpha=1).covariance(1), np.eye(2) / 4)
 

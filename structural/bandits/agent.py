@@ -107,9 +107,8 @@ class Agent(Result):
         """Learn from the reward of a pending decision, in any order."""
         memory, reward = self.memory, read_reward(reward, self.binary)
         with memory.lock:
-            number, row = self._pending(decision)
-            arm, end = int(row[ARM]), CONTEXT + len(self.layout.names)
-            memory.state = self.core.update(memory.state, row[CONTEXT:end], arm, reward, row[end + arm])
+            number, arm = self._pending(decision)
+            memory.state = self.core.update(memory.state, decision.context, arm, reward, decision.propensity)
             memory.close(number, reward)
         if number == _CHECKED_DECISION:
             self.warn_of_problems()
@@ -306,19 +305,19 @@ class Agent(Result):
         )
         return self._decisions(numbers, rows[:, ARM].astype(int), rows[:, end:], rows[:, CONTEXT:end])
 
-    def _pending(self, decision: Decision) -> tuple[int, np.ndarray]:
-        """The decision's number and its row of the memory."""
+    def _pending(self, decision: Decision) -> tuple[int, int]:
+        """The decision's number and its arm's position."""
         if not isinstance(decision, Decision):
             raise DataError(
                 f"Expected the Decision that choose returned, not {type(decision).__name__}. From its id, get it with "
                 "agent.decision(id). To learn from arms that were chosen otherwise, use warm_start."
             )
         row, labels = self.memory.rows[self.memory.place(decision.id)], self.layout.labels
-        arm = int(row[ARM])
+        arm = int(row.item(ARM))
         same_context = decision.context.tobytes() == row[CONTEXT : -len(labels)].tobytes()
-        if not same_context or decision.arm != labels[arm] or decision.propensity != row[arm - len(labels)]:
+        if not same_context or decision.arm != labels[arm] or decision.propensity != row.item(arm - len(labels)):
             raise DataError(
                 f"{decision!r} is not this agent's decision {decision.id}: its context, arm or propensity differs. "
                 "To learn from choices that were made otherwise, use warm_start."
             )
-        return decision.id, row
+        return decision.id, arm

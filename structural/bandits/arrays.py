@@ -36,6 +36,10 @@ def scalars(array: Array) -> Any:
     return array.tolist() if isinstance(array, np.ndarray) else list(array)
 
 
+def entry(array: Array, index: Any) -> Any:
+    return array.item(index) if isinstance(array, np.ndarray) else array[index]
+
+
 def larger(first: Any, second: Any) -> Any:
     return max(first, second) if isinstance(first, float) else jnp.maximum(first, second)
 

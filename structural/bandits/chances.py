@@ -21,7 +21,7 @@ def best(scores: Array, available: Array | None) -> Array:
 
 
 def certain(arm: Array, arms: int) -> Array:
-    if isinstance(arm, np.integer):
+    if isinstance(arm, (int, np.integer)):
         chances = np.zeros(arms)
         chances[arm] = 1.0
         return chances

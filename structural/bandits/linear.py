@@ -8,7 +8,7 @@ import numpy as np
 from scipy.stats import kstwobign
 
 from structural.bandits import chances, regression
-from structural.bandits.arrays import Array, State, larger, namespace, project, replaced, scalars, special
+from structural.bandits.arrays import Array, State, entry, larger, namespace, project, replaced, scalars, special
 from structural.bandits.core import Core
 
 # A logistic variable is a normal one times twice a Kolmogorov variable. So a logit is a mixture of probits, and the
@@ -72,10 +72,10 @@ class LinearCore(IndexCore):
         return super().init(seed) | {"sums": sums, "totals": np.array([0.0, 0, 0, 0, 1])}
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
-        xp, block, played = namespace(context), state["blocks"][arm], state["counts"][arm] + 1
+        xp, block, played = namespace(context), state["blocks"][arm], entry(state["counts"], arm) + 1
         weight = 1 / larger(propensity, self.clip) if self.clip < 1 else 1.0
         projected, variance = regression.read(block, self.design(context))
-        error = reward - projected[-1]
+        error = reward - entry(projected, -1)
         step = error * weight / (1 + weight * variance)
         weights, square_weights, residuals, old_scaled, old_degrees = scalars(state["sums"][arm])
         weights, residuals = weights + weight, residuals + step * error

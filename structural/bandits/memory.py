@@ -17,9 +17,10 @@ NUMBER, ARM, REWARD, CONTEXT = range(4)
 # In the reward's place, since a reward is finite.
 PENDING, DISCARDED = np.nan, -np.inf
 _BLOCK, _SKETCH = 1024, 1024
+_STREAM = tuple(b"decisions")
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Decision:
     """One choice, to hand back to `update` with its reward.
 
@@ -86,13 +87,8 @@ class Memory:
         start, first = len(self.rows), self.decisions
         if context.ndim == 1:
             row, end = self._buffer[start], CONTEXT + context.size
-            row[NUMBER], row[ARM], row[REWARD], row[CONTEXT:end], row[end:] = (
-                first,
-                arm,
-                PENDING,
-                context,
-                probabilities,
-            )
+            row[NUMBER], row[ARM], row[REWARD] = first, int(arm), PENDING
+            row[CONTEXT:end], row[end:] = context, probabilities
             self.pending[first] = start
         else:
             numbers = range(first, first + count)
@@ -142,7 +138,9 @@ def row_marks(contexts: np.ndarray, rewards: np.ndarray) -> np.ndarray:
 
 def uniforms(seed: int, start: int, count: int) -> np.ndarray:
     """The random numbers of decisions `start` onwards. They depend on nothing else, so no generator is saved."""
-    return np.random.Generator(np.random.PCG64(seed).advance(start)).random(count)
+    # A stream of its own: rewards simulated by `default_rng(seed)` would otherwise share each decision's luck.
+    stream = np.random.SeedSequence(seed, spawn_key=_STREAM)
+    return np.random.Generator(np.random.PCG64(stream).advance(start)).random(count)
 
 
 def rows_of(numbers: Any, arms: Any, rewards: Any, contexts: np.ndarray, probabilities: np.ndarray) -> np.ndarray:

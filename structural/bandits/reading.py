@@ -20,6 +20,7 @@ from structural.tables.sample import read_numbers
 # Squares of squares must not overflow.
 _LARGEST = 1e50
 _MOST = 10**6
+_NUMBERS = (float, int, np.number, np.bool_)
 
 
 @storable
@@ -141,7 +142,7 @@ class Layout:
 
 
 def read_reward(given: Any, binary: bool) -> float:
-    if isinstance(given, float | int | np.number | np.bool_) or (np.ndim(given) == 0 and hasattr(given, "__float__")):
+    if isinstance(given, _NUMBERS) or (np.ndim(given) == 0 and hasattr(given, "__float__")):
         reward = float(given)
         if reward in (0, 1) if binary else abs(reward) < _LARGEST:
             return reward

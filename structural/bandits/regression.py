@@ -8,6 +8,9 @@ updated directly, `R'R` cannot lose positive definiteness to rounding.
 import numpy as np
 
 from structural.bandits.arrays import Array, namespace, replaced
+from structural.bandits.chances import certain
+
+_ONE = np.ones(1)
 
 
 def prior_block(precisions: np.ndarray, outputs: int = 1) -> np.ndarray:
@@ -15,8 +18,8 @@ def prior_block(precisions: np.ndarray, outputs: int = 1) -> np.ndarray:
 
 
 def with_constant(context: Array) -> Array:
-    xp = namespace(context)
-    return xp.concatenate([xp.ones((*context.shape[:-1], 1)), context], axis=-1)
+    ones = _ONE if context.ndim == 1 else np.ones((len(context), 1))
+    return namespace(context).concatenate((ones, context), -1)
 
 
 def read(block: Array, row: Array) -> tuple[Array, Array]:
@@ -32,7 +35,9 @@ def absorbed(block: Array, projected: Array, variance: Array, weight: Array, ste
     size, growth = block.shape[1], 1 + weight * variance
     direction = projected[:size].dot(block[:size])
     moves = replaced(projected * (-weight / (growth + growth**0.5)), slice(size, None), steps)
-    return block + moves[:, None] * direction
+    change = moves[:, None].dot(direction[None])
+    change += block
+    return change
 
 
 def learn_assignment(block: Array, context: Array, arm: Array) -> tuple[Array, Array]:
@@ -43,8 +48,10 @@ def learn_assignment(block: Array, context: Array, arm: Array) -> tuple[Array, A
     xp = namespace(block)
     projected, variance = read(block, with_constant(context))
     index = projected[block.shape[1] :]
-    odds = xp.exp(index - index.max())
+    odds = xp.exp(index - index[index.argmax()])
     chance = odds / odds.sum()
-    weight = 2 * (chance * (1 - chance)).max() + 0.02
-    steps = ((xp.arange(index.size) == arm) - chance) / (1 + weight * variance)
+    # The likeliest arm's chance is the nearest to a half.
+    likeliest = chance[chance.argmax()]
+    weight = 2 * likeliest * (1 - likeliest) + 0.02
+    steps = (certain(arm, index.size) - chance) / (1 + weight * variance)
     return absorbed(block, projected, variance, weight, steps), chance[arm]
