@@ -1,7 +1,7 @@
 """How near Shopper and the travel-time factorization come to simulated truth, and how often 95% intervals hold it.
 
 python benchmarks/baskets_coverage.py baskets --seeds 6    20 items, exact softmax
-python benchmarks/baskets_coverage.py sampled --seeds 1    200 items: 16 sampled at each step against all of them
+python benchmarks/baskets_coverage.py sampled --seeds 1    80 items: 16 sampled at each step against all of them
 python benchmarks/baskets_coverage.py places --seeds 10
 """
 
@@ -39,9 +39,9 @@ def baskets(seed: int) -> Rows:
 
 
 def sampled(seed: int) -> Rows:
-    data, truth = datasets.simulate_baskets(400, 200, basket_size=4, truth=True, seed=seed)
-    for samples in (16, 200):
-        fit = shopping.Shopper(controls=["mailer"], samples=samples, orders=2).fit(data, progress=False)
+    data, truth = datasets.simulate_baskets(400, 80, basket_size=3, truth=True, seed=seed)
+    for samples in (16, 80):
+        fit = shopping.Shopper(controls=["mailer"], samples=samples).fit(data, progress=False)
         yield from basket_rows(fit, truth, f", {samples} items")
 
 

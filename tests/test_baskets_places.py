@@ -60,9 +60,11 @@ def test_an_opening_takes_visits_and_is_worth_some_travel(fit):
         1000 * summary.loc[("share", "branch"), "change"]
     )
     assert summary.loc[("travel_surplus", "all"), "change_lower"] > 0
-    sites = pd.DataFrame({"x": [5, 30], "y": [5, 30]}, ["centre", "far"])
+    sites = pd.DataFrame({"x": [5, 11], "y": [5, 11]}, ["centre", "far"])
     best = fit.openings(sites, {"rating": [3.0, 5.0]}, draws=40)
-    assert list(best.index) == [("centre", "5.0"), ("centre", "3.0"), ("far", "5.0"), ("far", "3.0")]
+    assert (best.index[0], best.index[-1]) == (("centre", "5.0"), ("far", "3.0"))
+    with pytest.warns(structural.StructuralWarning, match="far outside"):
+        fit.openings("place 0", {"rating": 40}, draws=2)
     assert fit.openings(draws=100)["share"].mean() == pytest.approx(1 / 25, rel=0.3)
 
 

@@ -146,7 +146,12 @@ def solve_places(
     ] * any(not np.array_equal(before.features[name], after.features[name]) for name in fit.columns.names)
     notes += [f"Each draw has a sample of {visitors.size:,} users of its own."] * (visitors.size < len(leaning))
     return _outcome(
-        fit, scenarios, found, count, notes, [Finding("There is no surplus in money: visits have no price.")]
+        fit,
+        scenarios,
+        found,
+        count,
+        notes,
+        [Finding("There is no surplus in money: visits have no price."), *visitors.extrapolations(after.features)],
     )
 
 

@@ -150,8 +150,12 @@ def _world(
     user = np.repeat(np.arange(users), 1 + rng.poisson(trips - 1, users))
     period = rng.integers(periods, size=len(user))
     return BasketTruth(
-        *_PLANTED.values(),
-        *(part.astype(np.float32) for part in (taste, sensitivity, season)),
+        _PLANTED["complements"],
+        _PLANTED["substitutes"],
+        _PLANTED["co_liked"],
+        taste.astype(np.float32),
+        sensitivity.astype(np.float32),
+        season.astype(np.float32),
         regular,
         Links(no_factors, no_factors, partners, strengths),
         np.arange(len(_NAMED) * ahead),

@@ -17,7 +17,6 @@ from structural.shopping.baskets.crowds import Crowd
 from structural.shopping.baskets.data import uncategorised
 from structural.shopping.baskets.demand import BasketDemand, BasketParameters
 from structural.shopping.baskets.tastes import Shoppers, next_utility
-from structural.shopping.comparison import overlap_findings
 from structural.shopping.data import ShoppingData
 from structural.shopping.keys import positions
 from structural.shopping.latent.guides import each_draw
@@ -85,8 +84,6 @@ def scorable(shoppers: Shoppers) -> Shoppers:
 
 def comparison(fit: Any, held_out: ShoppingData, others: Mapping[str, Any] | None) -> pd.DataFrame:
     held_out = uncategorised(held_out, "compare()")
-    for finding in overlap_findings(fit.data, held_out):
-        warn(finding.message)
     if others is None:
         plain = dataclasses.replace(fit.model, interactions=False, look_ahead=False)
         others = {"no interactions": plain, "Poisson factorization": PoissonFactorization()}

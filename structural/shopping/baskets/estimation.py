@@ -31,6 +31,7 @@ _KEPT, _MIN_ORDERS, _MAX_ORDERS, _MAX_BASKET = 2, 16, 64, 2**14
 _BLOCK_CELLS, _WEIGHING_CELLS = 2**19, 2**28
 # The gain per purchase below which the bound has stopped rising, and the learning rate of each round.
 _TOLERANCE, _RATES = 1e-3, (0.1, 0.04, 0.015)
+_EPOCH_CELLS, _MIN_SAMPLES, _MAX_SAMPLES = 2**25, 128, 512
 _BY_ORDER = ("item", "gap", "joined")
 
 
@@ -70,8 +71,15 @@ class Estimation:
         )
 
     @property
+    def samples(self) -> int:
+        """Sampling's noise flattens the fit a little, so small data get as many items as a large epoch would cost."""
+        affordable = _EPOCH_CELLS / (len(self.baskets.item) + len(self.baskets.size))
+        wanted = self.model.samples or int(np.clip(64 * (affordable // 64), _MIN_SAMPLES, _MAX_SAMPLES))
+        return min(wanted, len(self.baskets.sales))
+
+    @property
     def _width(self) -> float:
-        return min(self.model.samples, len(self.baskets.sales)) * (1 + len(self.store.horizon) / 4)
+        return self.samples * (1 + len(self.store.horizon) / 4)
 
     def _first_climb(self) -> Climb:
         baskets, habits, rng = self.baskets, self.model.habits, np.random.default_rng([self.settings.seed, 2])
@@ -82,7 +90,7 @@ class Estimation:
         require_memory(24.0 * loads.max() * self._width, "The user with most purchases", "Drop that user.")
         members = even_blocks(loads, max(_KEPT * loads.sum() * self._width, 8 * users * items) / _BLOCK_CELLS)
         steps = padded([steps_of(baskets, own, self.store.partners, _KEPT, rng) for own in members])
-        samples = min(self.model.samples, items)
+        samples = self.samples
         chances = [inclusion(baskets, own, samples) if samples < items else None for own in members]
         relative = np.ones((members.shape[1], items), np.float32) if habits else None
         totals, trips = np.ones((len(steps[0].user), _KEPT + 1), np.float32), baskets.panel.user_trips

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from structural.demand.market import Market
-from structural.errors import DataError, require_count
+from structural.errors import DataError, require_count, warn
 from structural.inference.fits import Fit
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
@@ -22,6 +22,7 @@ from structural.shopping.baskets.crowds import Crowd
 from structural.shopping.baskets.data import Baskets, uncategorised
 from structural.shopping.baskets.demand import BasketDemand, BasketParameters
 from structural.shopping.baskets.tastes import Shoppers, Tastes
+from structural.shopping.comparison import overlap_findings
 from structural.shopping.data import ShoppingData, require_draws
 from structural.shopping.design import Design
 from structural.shopping.latent.guides import each_draw
@@ -194,6 +195,8 @@ class ShopperFit(Fit):
         return Crowd(self.design, self.shoppers(data), np.zeros(len(self.items), bool))
 
     def purchase_scores(self, held_out: ShoppingData) -> np.ndarray:
+        for finding in overlap_findings(self.data, uncategorised(held_out, "score()")):
+            warn(finding.message)
         shoppers = completion.scorable(self.shoppers(held_out))
         return scores.purchase_scores(shoppers.baskets, scores.by_model(shoppers), 1 + len(self.tastes.horizon))
 

@@ -61,7 +61,8 @@ class Shopper:
         habits: Give each user a liking of their own for each item, beyond the factors.
         look_ahead: Shoppers value an item also for what it does to their next choice, among the 32 best sellers or
             as many as are given here.
-        samples: The number of items that a step evaluates. With no more items than this, it evaluates all.
+        samples: The number of items that a step evaluates. By default 128 on large data and up to 512 on small.
+            With no more items than this, it evaluates all.
         orders: How many random orders of each basket are weighed, an even number. By default 16 on large data and up
             to 64 on small.
         priors: NumPyro distributions for `log_sensitivity`, `controls`, `intercept`, `pairs`, `log_checkout_shape`,
@@ -77,14 +78,15 @@ class Shopper:
     interactions: bool = True
     habits: bool = True
     look_ahead: bool | int = False
-    samples: int = 128
+    samples: int | None = None
     orders: int | None = None
     priors: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name in ("factors", "interaction_factors", "price_factors", "season_factors"):
             require_count(name, getattr(self, name), 0)
-        require_count("samples", self.samples, 8)
+        if self.samples is not None:
+            require_count("samples", self.samples, 8)
         for name in ("interactions", "habits"):
             require_one_of(name, getattr(self, name), (True, False))
         if not isinstance(self.look_ahead, bool):
@@ -118,10 +120,15 @@ class Shopper:
         store = model._store(baskets)
         tables = model._tables(baskets, store)
         starts = first_values(baskets, {t.name: t.width for t in tables}, np.random.default_rng(settings.seed))
-        guides, exposure, solution = model._estimation(baskets, store, tables, settings).run(starts)
+        estimation = model._estimation(baskets, store, tables, settings)
+        guides, exposure, solution = estimation.run(starts)
         guides, excess = widened(guides, baskets)
         tastes = Tastes(guides, exposure, store.horizon, bool(store.never_empty), Pairs(store.partners, store.pair))
-        findings = (solution.finding("SVI"), *reports.findings(model, baskets, tastes, excess), *data.audit().findings)
+        findings = (
+            solution.finding("SVI"),
+            *reports.findings(model, baskets, tastes, excess, estimation.samples),
+            *data.audit().findings,
+        )
         estimates = reports.estimates(guides, design, settings)
         fit = ShopperFit(settings, estimates, None, {}, findings, model, design, data, tastes, solution.trace)
         fit.warn_of_problems()

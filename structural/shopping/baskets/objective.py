@@ -2,7 +2,7 @@
 
 A basket's log-probability is convex in its sums of rates over all the items. So it lies above its tangent, which is
 linear in those sums, and a sample of the items estimates the tangent without bias. Each basket keeps a running mean of
-its sums, at which the tangent touches. The bound is then tight, and does not distort probabilities.
+its sums, at which the tangent touches. The bound is then tight, up to the noise in that mean.
 """
 
 from dataclasses import dataclass

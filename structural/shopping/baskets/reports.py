@@ -49,7 +49,7 @@ def prices_move(baskets: Baskets) -> bool:
     return bool((np.nanmax(prices, axis=0) > 1.0001 * np.nanmin(prices, axis=0)).any())
 
 
-def findings(model: Any, baskets: Baskets, tastes: Tastes, excess: float) -> list[Finding]:
+def findings(model: Any, baskets: Baskets, tastes: Tastes, excess: float, samples: int) -> list[Finding]:
     found, items = [], baskets.panel.items
     if model.interactions and not tells_pairs_from_tastes(baskets):
         message = (
@@ -74,8 +74,8 @@ def findings(model: Any, baskets: Baskets, tastes: Tastes, excess: float) -> lis
             "intervals of price effects are widened for that, but not for prices set in response to demand."
         )
         found.append(Finding(message))
-    if model.samples < len(items):
-        found.append(Finding(f"Each step evaluated a sample of {model.samples:,} of the {len(items):,} items."))
+    if samples < len(items):
+        found.append(Finding(f"Each step evaluated a sample of {samples:,} of the {len(items):,} items."))
     return found
 
 

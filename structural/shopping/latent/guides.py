@@ -29,12 +29,15 @@ class Guides:
     priors: dict[str, Any]
 
     def of(self, **rows: np.ndarray) -> "Guides":
-        """Some rows of some axes, as in `of(user=...)`. A row of -1 is new, and has the prior."""
+        """Some rows of some axes, as in `of(user=...)`. A row of -1 is new, and is like the others in general."""
         tables = dict(self.tables)
         for name, table in self.tables.items():
             if (own := rows.get(self.axes[name])) is not None:
-                new, prior = own[:, None] < 0, self.scales.get(name, np.float32(1))
-                tables[name] = Marginals(np.where(new, 0, table.loc[own]), np.where(new, prior, table.scale[own]))
+                tables[name] = Marginals(loc := table.loc[own], scale := table.scale[own])
+                if (new := own < 0).any():
+                    # Not the prior: the data do not say how a level divides among tables, so a table's mean drifts.
+                    loc[new] = table.loc.mean(axis=0)
+                    scale[new] = np.sqrt(table.loc.var(axis=0) + (table.scale**2).mean(axis=0))
         return dataclasses.replace(self, tables=tables)
 
     def centre(self) -> dict[str, np.ndarray]:

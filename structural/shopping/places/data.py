@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ class PlaceData:
         for name, columns in _COLUMNS.items():
             if name in ("visits", "places") or getattr(self, name) is not None:
                 object.__setattr__(self, name, table_with(getattr(self, name), name, columns))
-        if self.reach is not None and not (isinstance(self.reach, int | float) and self.reach > 0):
+        if self.reach is not None and not (isinstance(self.reach, Real) and float(self.reach) > 0):
             raise DataError(f"reach= is a positive distance, not {self.reach!r}.")
         # Bad tables are refused now, not when they are first used.
         self.arrays  # noqa: B018

@@ -111,7 +111,7 @@ class PlacesFit(Fit):
         """
         other = None if over is None else located([over], self.data.arrays.places, "place", "over=")
         distance = self.travel.typical if distance is None else distance
-        if not (isinstance(distance, int | float | np.floating) and 0 <= distance < np.inf):
+        if not (isinstance(distance, int | float | np.number) and 0 <= distance < np.inf):
             raise DataError(f"distance= is how far away the other place is, so it cannot be {distance!r}.")
         term = self.travel.term(np.array(distance))
 

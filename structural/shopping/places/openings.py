@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.special import expit
 
 from structural.demand.market import Market
-from structural.errors import DataError, listing, suggestion
+from structural.errors import DataError, listing, suggestion, warn
 from structural.numerics.memory import require_memory
 from structural.results.table import Table
 from structural.shopping.columns import Columns
@@ -27,6 +27,8 @@ def shares(visitors: Visitors, sites: Any, kinds: Any, draws: int, seed: int) ->
     """Best first. In each draw every candidate has the same unobserved quality, so their differences are precise."""
     (site_labels, like, where), (kind_labels, features) = _sites(visitors, sites), _kinds(visitors.fit.columns, kinds)
     require_memory(3.0 * draws * len(like) * len(kind_labels), "Draws for these candidates", "Name fewer of them.")
+    for finding in visitors.extrapolations(features | where):
+        warn(finding.message)
     site, kind = np.divmod(np.arange(len(like) * len(kind_labels)), len(kind_labels))
     demand, standing, markets = visitors.demand, visitors.market, []
     for part in np.array_split(np.arange(len(site)), -(-len(site) // _CHUNK)):

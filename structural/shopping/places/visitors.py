@@ -1,5 +1,6 @@
 """What a fit knows of the users of some visits, one draw at a time."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from structural.demand.market import Market
 from structural.errors import DataError, listing
+from structural.results.result import Finding
 from structural.shopping.keys import positions
 from structural.shopping.latent import habits
 from structural.shopping.latent.guides import sampled
@@ -102,6 +104,17 @@ class Visitors:
         market = self.market.replace(available=np.ones_like(self.market.available))
         travels = (self.demand.travels(self.draw_for(users, None, rng), market) for _ in range(draws))
         return np.stack([economics.choose(found.utility, found.available)[0] for found in travels])
+
+    def extrapolations(self, features: Mapping[str, np.ndarray]) -> list[Finding]:
+        """A problem if any of these features or coordinates is further outside the places' range than half of it."""
+        listed = {name: self.market.features[name] for name in features}
+        far = [
+            name
+            for name, values in features.items()
+            if (abs(values - np.clip(values, listed[name].min(), listed[name].max())) > np.ptp(listed[name]) / 2).any()
+        ]
+        message = f"The new {listing(far)} is far outside the range of the listed places, so the data say little of it."
+        return [Finding(message, problem=True)] * bool(far)
 
     @cached_property
     def rows(self) -> np.ndarray:
