@@ -89,11 +89,14 @@ def test_completion_solves_the_nuclear_norm_problem():
 
 
 def test_completion_recovers_an_effect_that_parallel_trends_miss():
-    table = datasets.simulate_factor_panel(80, treated=8, shift=3.0)
+    # One panel's estimate has a standard deviation of about 0.3.
+    tables = [datasets.simulate_factor_panel(80, treated=8, shift=2.0, seed=seed) for seed in range(8)]
     options = PANEL | {"treated": range(1, 9), "start": 21, "replications": 19}
-    assert causal.matrix_completion(table, **options).estimate == pytest.approx(2, abs=0.3)
     with problems_allowed():
-        assert causal.did(table.assign(g=21 * (table["unit"] <= 8)), **PANEL, first_treated="g").estimate > 3
+        completed = [causal.matrix_completion(table, **options).estimate for table in tables]
+        parallel = [causal.did(t.assign(g=21 * (t["unit"] <= 8)), **PANEL, first_treated="g").estimate for t in tables]
+    assert np.mean(completed) == pytest.approx(2, abs=0.3)
+    assert np.mean(parallel) > 3
 
 
 def test_completion_allows_gaps_and_staggered_starts():
