@@ -131,9 +131,6 @@ def long() -> None:
     rng, agent = np.random.default_rng(0), bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False, keep_log=False)
     mixing = (np.eye(FEATURES) + 1) * np.geomspace(0.01, 100, FEATURES)
     sums = np.zeros((ARMS, FEATURES + 1, FEATURES + 1), np.longdouble) + np.eye(FEATURES + 1)
-    timed(
-        "5,000 live steps at the start", play, bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False), *world(5000)
-    )
     for _ in range(50):
         contexts, arms = rng.normal(size=(200_000, FEATURES)) @ mixing, rng.integers(ARMS, size=200_000)
         rows = np.c_[contexts, contexts[:, :ARMS][np.arange(200_000), arms] + rng.normal(size=200_000)]
@@ -144,7 +141,10 @@ def long() -> None:
     summary = agent.summary()
     print(f"largest error of a mean: {np.abs((summary['estimate'] - mean.ravel()) / errors).max():.1g} posterior sd")
     print(f"largest relative error of a posterior sd: {np.abs(summary['std_error'] / errors - 1).max():.1g}")
-    timed("5,000 live steps after 10,000,000 updates", play, agent, *world(5000))
+    new, rounds = bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False, keep_log=False), world(2000)
+    for _ in range(4):
+        timed("2,000 live steps of a new agent", play, new, *rounds)
+        timed("2,000 live steps after 10,000,000 updates", play, agent, *rounds)
 
 
 if __name__ == "__main__":
