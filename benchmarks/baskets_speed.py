@@ -39,11 +39,12 @@ def journey(options: argparse.Namespace) -> None:
 
 
 def scaling(options: argparse.Namespace) -> None:
+    # `orders` matters only between rounds of epochs.
     for users in (2_400, 24_000):
         data = datasets.simulate_baskets(users, 2000, 52, trips=35, basket_size=5)
-        seconds = (
-            shopping.Shopper(controls=["mailer"]).fit(data, max_steps=3, progress=False).trace["seconds"][1:].mean()
-        )
+        model = shopping.Shopper(controls=["mailer"], orders=2)
+        # The first epoch waits for the compiler.
+        seconds = model.fit(data, max_steps=2, progress=False).trace["seconds"].iloc[-1]
         count = len(data.purchases)
         print(
             f"{count:,} purchases: {seconds:.2f} s per epoch, {1e6 * seconds / count:.2f} us each, {peak_gb():.2f} GB"

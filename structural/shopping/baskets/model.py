@@ -18,6 +18,7 @@ from structural.shopping.baskets import economics, objective, reports
 from structural.shopping.baskets.data import Baskets, bind, steps_of, uncategorised
 from structural.shopping.baskets.estimation import Estimation, sizes
 from structural.shopping.baskets.fits import ShopperFit
+from structural.shopping.baskets.levels import anchored
 from structural.shopping.baskets.objective import Store
 from structural.shopping.baskets.pairs import Pairs, screened
 from structural.shopping.baskets.spreads import widened
@@ -131,6 +132,7 @@ class Shopper:
         )
         estimates = reports.estimates(guides, design, settings)
         fit = ShopperFit(settings, estimates, None, {}, findings, model, design, data, tastes, solution.trace)
+        fit = anchored(fit)
         fit.warn_of_problems()
         return fit
 
@@ -143,7 +145,7 @@ class Shopper:
         store = Store(baskets.shelf, was.horizon, never_empty, was.pairs.partners, was.pairs.pair)
         tables = tuple(t._replace(width=held.tables[t.name].loc.shape[1]) for t in self._tables(baskets, store))
         guides, exposure, solution = self._estimation(baskets, store, tables, settings).run({}, held)
-        return dataclasses.replace(
+        own = dataclasses.replace(
             fit,
             findings=(solution.finding("SVI"),),
             design=dataclasses.replace(fit.design, catalogue=Catalogue.of(baskets.panel)),
@@ -151,6 +153,7 @@ class Shopper:
             tastes=dataclasses.replace(was, guides=guides, exposure=exposure),
             trace=solution.trace,
         )
+        return anchored(own)
 
     def numpyro_model(self, data: ShoppingData) -> None:
         """The model as a NumPyro function. It evaluates every item at every step, so it is for small data.
