@@ -151,7 +151,9 @@ def test_the_reported_coupon_gain_is_the_true_gain_of_the_list(fit, world):
 
 def test_a_budget_is_kept_and_a_retailer_chooses_for_the_category(fit):
     own, category = (cf.target_coupons(fit, budget=400, profit=profit, **COUPON) for profit in ("own", "category"))
-    assert 300 < own.users.loc[own.recipients, "redeemed"].sum() < 410
+    assert 300 < own.users.loc[own.recipients, "redeemed"].sum() <= 400.001
+    assert own.users.loc[own.recipients, "gain"].is_monotonic_decreasing
+    assert (category.users.loc[category.recipients, "gain"] > 0).all()
     net = [plan.summary().loc[("model", "individual", "category_profit"), "estimate"] for plan in (own, category)]
     assert net[1] > net[0]
 
@@ -184,6 +186,7 @@ def test_tuning_fits_linear_prices_and_poisson_controls(world):
     model = shopping.NestedFactorization(0, 0, category_factors=0, controls=["mailer"], residual=False, log_price=False)
     grid = {"affinity": [shopping.PoissonFactorization(1), shopping.PoissonFactorization(8)]}
     tuned = shopping.tune(dataclasses.replace(model, nested=False), train, test, grid, progress=False)
+    assert "above that of" in tuned.headline()[0]
     assert tuned.best.model.affinity.factors == 8 and tuned.best.summary().loc["affinity", "lower"] > 0.5
     own, true = tuned.best.own_elasticities("c0")["estimate"], true_own_elasticities(train, truth)[:4]
     assert own.mean() == pytest.approx(true.mean(), rel=0.2)
@@ -210,6 +213,8 @@ def test_the_standard_comparison_has_ten_distinct_models(fit, world, monkeypatch
     [
         ({"cost": None}, "cost= is required"),
         ({"cost": 150}, "Check its units"),
+        ({"cost": {0: 0.5, 1: 150}}, "over twice its mean price"),
+        ({"cost": {0: 0.5, 77: 0.5}}, "which the fit does not have"),
         ({"fraction_off": 30}, "between 0 and 1"),
         ({"budget": 10}, "either fraction_targeted= or budget="),
         ({"item": 77}, "does not exist"),
@@ -218,6 +223,21 @@ def test_the_standard_comparison_has_ten_distinct_models(fit, world, monkeypatch
 def test_bad_coupons_are_refused(fit, options, message):
     with pytest.raises(DataError, match=message):
         cf.target_coupons(fit, **COUPON | {"fraction_targeted": 0.3} | options)
+
+
+def test_other_users_trips_cannot_score_a_list(fit, world):
+    test = world[1]
+    others = shopping.ShoppingData(
+        test.trips.assign(user=test.trips["user"] + 1000), test.purchases, test.prices, test.items
+    )
+    with pytest.raises(DataError, match="none of the fitted users"):
+        cf.target_coupons(fit, fraction_targeted=0.3, held_out=others, **COUPON)
+
+
+def test_two_held_out_periods_raise_no_false_alarm(fit, world):
+    for first in range(0, 12, 2):
+        result = cf.validate(fit, world[1].select(world[1].trips["period"].between(first, first + 1)))
+        assert result.diagnostics().ok and result.headline()
 
 
 def test_validation_confirms_a_right_model(fit, world):

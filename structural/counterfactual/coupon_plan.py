@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 QUANTITIES = ("own_profit", "rival_profit", "category_profit")
 _SCORES = {
     "model": "By the model",
-    "held_out": "By tastes from held-out trips alone",
+    "held_out": "By tastes from held-out trips alone, which understate a list's gain",
     "replay": "Replayed on held-out deals",
-    "split": "From half the trips, by tastes from the other half",
+    "split": "From half the trips, by tastes from the other half, which understate a list's gain",
     "split_replay": "From half the trips, replayed on the other half's deals",
 }
 
@@ -33,8 +33,8 @@ class CouponPlan(Result):
     """Whom to send a coupon, and what each policy gains over sending none, in money over the fitted trips.
 
     Attributes:
-        users: A row per user, best first: whether to `send` it, and the expected `gain` and coupon value `redeemed`.
-            `demographic` is their chance of getting it under that policy.
+        users: A row per user, the recipients first and then by `gain`: whether to `send` it, and the expected `gain`
+            and coupon value `redeemed` that decided so. `demographic` is their chance under that policy.
         gains: By score, `[draw, policy, quantity]`.
         baselines: By score and draw, the item's profit with no coupon.
         profit: Which of `own_profit` and `category_profit` the lists were chosen for.

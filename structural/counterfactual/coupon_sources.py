@@ -13,7 +13,7 @@ import pandas as pd
 from structural.choice import ChoiceData, ChoiceFit
 from structural.choice.demand import ChoiceDemand
 from structural.counterfactual.plan import number
-from structural.errors import DataError, show
+from structural.errors import DataError, listing, show
 from structural.numerics.batches import map_draws
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
@@ -101,8 +101,8 @@ def source_of(fit: Any, item: Any, outside_share: float | None, progress: bool) 
     )
 
 
-def item_costs(source: Source, place: int, cost: Any) -> tuple[np.ndarray, bool]:
-    """The cost of the item and each rival, and whether any rival's had to be assumed."""
+def item_costs(source: Source, place: int, cost: Any, fitted: pd.Index) -> tuple[np.ndarray, bool]:
+    """The cost of the item and each rival, and whether any rival's had to be assumed. `fitted` are all the items."""
     given = cost if isinstance(cost, Mapping | pd.Series) else {source.items[place]: cost}
     costs = np.full(len(source.items), np.nan)
     found = positions(pd.Index(list(given.keys())), pd.Index(source.items))
@@ -111,6 +111,12 @@ def item_costs(source: Source, place: int, cost: Any) -> tuple[np.ndarray, bool]
             raise DataError(f"cost= is a marginal cost, so it cannot be negative, as it is for {show(label)}.")
         if at >= 0:
             costs[at] = value
+            # A rival may be a loss leader, but not by this much.
+            if value > 2 * source.mean_prices[at]:
+                raise DataError(f"cost= of {show(label)} is {value:g}, over twice its mean price. Check its units.")
+    labels = pd.Index(list(given.keys()))
+    if np.isnan(costs).any() and (stray := labels[positions(labels, fitted) < 0]).size:
+        raise DataError(f"cost= names {listing(stray)}, which the fit does not have. Correct the labels, or drop them.")
     if np.isnan(costs[place]):
         raise DataError(f"cost= must give the marginal cost of {show(source.items[place])}.")
     return np.where(np.isnan(costs), source.mean_prices * costs[place] / source.mean_prices[place], costs), bool(

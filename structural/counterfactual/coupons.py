@@ -18,7 +18,7 @@ from structural.numerics.precision import in_float64
 from structural.results.result import Finding
 from structural.shopping import ShopperFit
 from structural.shopping.columns import Columns
-from structural.shopping.data import require_draws
+from structural.shopping.data import ShoppingData, require_draws
 from structural.shopping.keys import positions
 from structural.tables.frames import as_frame, match, position
 
@@ -74,7 +74,9 @@ def target_coupons(
     whole = isinstance(fit, ShopperFit)
     source = BasketShoppers(fit, outside_share, progress) if whole else source_of(fit, item, outside_share, progress)
     place = position(item, source.items, "item", "item=")
-    costs, assumed = item_costs(source, place, cost)
+    costs, assumed = item_costs(
+        source, place, cost, fit.data.panel.items if isinstance(fit.data, ShoppingData) else pd.Index(source.items)
+    )
     if costs[place] >= source.mean_prices[place]:
         raise DataError(
             f"cost= is {costs[place]:g}, which is not below the item's mean price of {source.mean_prices[place]:g}. "
@@ -84,7 +86,7 @@ def target_coupons(
         Offer(place, float(fraction_off), costs),
         _Rule.of(fraction_targeted, budget, profit, _traits(source, demographics)),
     )
-    findings = [] if held_out is None else source.overlap(held_out)
+    findings = [] if held_out is None else [*source.overlap(held_out), *_absence_findings(source, held_out)]
 
     choosing, scoring = source.effects(offer, (_CHOOSING_DRAWS, draws), seed)
     if not scoring.redeemed.any():
@@ -94,11 +96,11 @@ def target_coupons(
     if cross_check:
         scores |= _on_other_trips(source, offer, rule, lists, held_out, draws, seed)
     gains, baselines = ({name: score[part] for name, score in scores.items()} for part in (0, 1))
-    order = np.argsort(-rule.gain(choosing), kind="stable")
+    order = np.lexsort((-rule.gain(choosing), -lists["individual"]))
     table = {
         "send": lists["individual"] > 0,
-        "gain": rule.gain(scoring),
-        "redeemed": scoring.redeemed.mean(axis=0, dtype=float),
+        "gain": rule.gain(choosing),
+        "redeemed": choosing.redeemed.mean(axis=0, dtype=float),
     }
     users = pd.DataFrame(table | {name: lists[name] for name in lists.keys() & {"demographic"}}, source.users).iloc[
         order
@@ -213,6 +215,17 @@ def _on_other_trips(
         scores = {names[0]: _score(source.effects(offer, (draws,), seed + 1, held_out)[0], lists)}
     replayed = replay(source.history(held_out, offer), offer, np.stack(list(lists.values())), source.trips, draws, seed)
     return scores if replayed is None else scores | {names[1]: (_with_total(replayed[0]), replayed[1])}
+
+
+def _absence_findings(source: Source, held_out: Any) -> list[Finding]:
+    seen = held_out.panel.users if isinstance(held_out, ShoppingData) else held_out.users
+    if (absent := float((positions(source.users, seen) < 0).mean())) == 1:
+        raise DataError(
+            "held_out= has none of the fitted users, so it cannot score their list. "
+            "Hold out trips, not users, and use the same labels."
+        )
+    message = f"{absent:.0%} of the users have no held-out trips. The held-out scores know nothing of them."
+    return [Finding(message, problem=absent > 0.5)] * (absent >= 0.05)
 
 
 def _assumptions(source: Source, offer: Offer, assumed: bool) -> list[str]:

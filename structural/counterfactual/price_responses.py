@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from scipy.special import expit, ndtri, stdtrit
 
 from structural.shopping import ShoppingData
 from structural.shopping.panel import Panel
@@ -79,16 +79,23 @@ def responses(totals: np.ndarray, changes: np.ndarray, category_of_item: np.ndar
             _elasticity(late[at], early[at], np.log(late[0] / early[0]), change[used], clusters[used]) for at in (1, 2)
         )
         # Predictions carry no sampling noise: their scatter around the line is not an error of theirs.
-        rows[label, "realised"] = (realised[0], np.linalg.norm(realised[1]))
+        rows[label, "realised"] = (realised[0], _error(realised[1], realised[2]))
         rows[label, "predicted"] = (predicted[0], np.nan)
-        rows[label, "gap"] = (realised[0] - predicted[0], np.linalg.norm(realised[1] - predicted[1]))
+        rows[label, "gap"] = (realised[0] - predicted[0], _error(realised[1] - predicted[1], realised[2]))
     return pd.DataFrame(list(rows.values()), pd.MultiIndex.from_tuples(rows), ["estimate", "std_error"])
+
+
+def _error(influence: np.ndarray, binomial: float) -> float:
+    """Widened so that a normal 95% interval is Student's. A few clusters can agree by chance, hence the floor."""
+    freedom = max(len(influence) - 1, 1)
+    widening = np.sqrt(len(influence) / freedom) * stdtrit(freedom, 0.975) / ndtri(0.975)
+    return float(np.maximum(widening * np.linalg.norm(influence), binomial))
 
 
 def _elasticity(
     late: np.ndarray, early: np.ndarray, offset: np.ndarray, change: np.ndarray, clusters: np.ndarray
-) -> tuple[float, np.ndarray]:
-    """The estimate, and each cluster's influence on it."""
+) -> tuple[float, np.ndarray, float]:
+    """The estimate, each cluster's influence on it, and its binomial standard error."""
     terms, both, estimate = np.column_stack([np.ones_like(change), change]), late + early, np.zeros(2)
     for _ in range(50):
         chance = expit(offset + terms @ estimate)
@@ -98,5 +105,6 @@ def _elasticity(
         influence = np.linalg.solve(information, terms.T * (late - both * chance))
         estimate += np.clip(influence.sum(axis=1), -2, 2)
         if np.abs(influence.sum(axis=1)).max() < 1e-8:
-            return estimate[1], np.bincount(clusters, influence[1])
-    return np.nan, np.array([np.nan])
+            by_cluster = np.bincount(np.unique(clusters, return_inverse=True)[1], influence[1])
+            return estimate[1], by_cluster, np.sqrt(np.linalg.inv(information)[1, 1])
+    return np.nan, np.array([np.nan]), np.nan

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _DESIGNS = {"response": "From one period to the next", "adjacent_days": "Across the night when prices change"}
 # Several gaps are looked at, and a small one changes no decision.
+_NO_DAYS = "The adjacent-day check needs a `day` column in trips, and trips on both sides of a change of period."
 _STANDARD_ERRORS, _MATERIAL = 3.0, 0.25
 
 
@@ -75,9 +76,9 @@ class Validation(Result):
             estimate, lower, upper = rows[key][["estimate", "lower", "upper"]]
             return rounded(estimate) + interval_words(estimate, lower, upper, level)
 
-        sentences = [
-            f"Last period's prices would lose {words(('stale_prices', 'all', 'item'))} of log-likelihood per purchase."
-        ]
+        sentences = ["No held-out price differs from that of the period before."]
+        if rows[stale := ("stale_prices", "all", "item")]["estimate"]:
+            sentences = [f"Last period's prices would lose {words(stale)} of log-likelihood per purchase."]
         for third in (THIRDS[0], THIRDS[-1]):
             if (key := ("response", third, "realised")) in rows:
                 sentences.append(
@@ -100,7 +101,8 @@ def validate(fit: Any, held_out: ShoppingData, *, seed: int = 0) -> Validation:
     """
     if not isinstance(fit, Forecaster):
         raise DataError(
-            f"validate() takes the fit of a shopping model, whose data have periods, not {type(fit).__name__}."
+            f"validate() takes the fit of a shopping model by category, such as NestedFactorization, "
+            f"not {type(fit).__name__}."
         )
     forecast = fit.forecast(held_out, seed=seed)
     panel = forecast.panel
@@ -117,9 +119,7 @@ def validate(fit: Any, held_out: ShoppingData, *, seed: int = 0) -> Validation:
         found = _responses(fit, held_out, forecast, seed)
         parts.append(pd.concat(found).dropna(subset="estimate"))
         findings += [_response_finding(name, table) for name, table in found.items()]
-        findings += [Finding("The adjacent-day check needs a `day` column in trips, of dates or day numbers.")] * (
-            len(found) < 2
-        )
+        findings += [Finding(_NO_DAYS)] * (len(found) < 2)
     scores = pd.concat(parts).rename_axis(["check", "group", "measure"])
     result = Validation(scores, len(held_out.trips), tuple(findings))
     result.warn_of_problems()

@@ -88,7 +88,9 @@ class Comparison(Result):
         return figure
 
     def headline(self, level: float = 0.95) -> list[str]:
-        return [f"{self.best_name} has the best {self.measure} score in {self.on.replace('_', '-')} periods."]
+        top = self.scores.xs((self.on, "all", self.measure), level=(1, 2, 3))["estimate"].nlargest(2)
+        lead = f", {top.iloc[0] - top.iloc[1]:.2g} above that of {top.index[1]}" if len(top) > 1 else ""
+        return [f"{self.best_name} has the best {self.measure} score in {self.on.replace('_', '-')} periods{lead}."]
 
     def __repr__(self) -> str:
         return "\n".join(
