@@ -119,7 +119,7 @@ class CrossFitter:
     def by_arm(self, learner: Any, target: np.ndarray, arms: Treatment) -> np.ndarray:
         """The target's mean under each arm, learned within that arm."""
         columns, shrunk = [], learner in _SHRINKING
-        hint = self._common_index(learner, target, arms) if shrunk and self.sample.features.shape[1] else None
+        hint = self.common_index(learner, target, arms) if shrunk and self.sample.features.shape[1] else None
         for inside in arms.indicators.T:
             predicted, weights = self.predict(learner, target, inside > 0, hint), self.sample.weights * inside
             columns.append(
@@ -149,7 +149,7 @@ class CrossFitter:
     def _features(self, learner: str, target: np.ndarray, weights: np.ndarray) -> np.ndarray:
         return _expanded(self.matrix, target, weights > 0) if learner in ("auto", "forest") else self.matrix
 
-    def _common_index(self, learner: str, target: np.ndarray, arms: Treatment) -> np.ndarray:
+    def common_index(self, learner: str, target: np.ndarray, arms: Treatment) -> np.ndarray:
         """What the covariates do in all arms alike. A confounder too faint to be chosen in one arm may show here."""
         features, weights = self._features(learner, target, self.sample.weights), self.sample.weights
         columns = np.c_[features, arms.indicators[:, 1:]]

@@ -35,8 +35,8 @@ def outcome_model(
     """Predict every row's outcome under both arms, and average the difference.
 
     `model` is `"forest"`, or `"bart"`, which needs the `bart` extra. A flexible model smooths away part of the
-    confounding, so both use the propensity to undo that: the forest's predictions are shifted along it (targeting),
-    and BART takes it as a covariate. The other arguments are those of `aipw`.
+    confounding, so both start from a lasso's trend and use the propensity: the forest's predictions are shifted along
+    it (targeting), and BART takes it as a covariate. The other arguments are those of `aipw`.
     """
     require_one_of("model", model, ("forest", "bart"))
     roles = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster, "weight": weight}
@@ -71,7 +71,11 @@ def _targeted(comparison: Comparison, fitter: CrossFitter, chances: np.ndarray) 
 
 def _bart(comparison: Comparison, fitter: CrossFitter, chances: np.ndarray) -> tuple[Average, Finding]:
     sample, mass = comparison.sample, comparison.sample.weights * comparison.target
-    by_draw, by_row = _bart_effects(comparison, np.c_[fitter.matrix, chances[:, 1]], mass / mass.sum(), fitter.seed)
+    trend = fitter.common_index("auto", sample.outcome, comparison.treatment)
+    # Trees flatten a steep trend, and what they leave of it confounds. A probit can only take it as a covariate.
+    outcome = sample.outcome if is_binary(sample.outcome) else sample.outcome - trend
+    columns = np.c_[fitter.matrix, chances[:, 1], trend]
+    by_draw, by_row = _bart_effects(outcome, comparison.treated, columns, mass / mass.sum(), fitter.seed)
     r_hat, effective = (float(value[0]) for value in mixing(by_draw.reshape(_BART_CHAINS, -1, 1)))
     words = f"BART's draws of the effect have an R-hat of {r_hat:.3g} and are worth {effective:,.0f} independent ones."
     # The posterior is that of this sample's average; the spread of effects over rows adds the population's part.
@@ -82,21 +86,21 @@ def _bart(comparison: Comparison, fitter: CrossFitter, chances: np.ndarray) -> t
 
 
 def _bart_effects(
-    comparison: Comparison, columns: np.ndarray, shares: np.ndarray, seed: int
+    outcome: np.ndarray, treated: np.ndarray, columns: np.ndarray, shares: np.ndarray, seed: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The average effect in each draw, and each row's effect averaged over the draws."""
     try:
         from bartz.BART import mc_gbart
     except ImportError:
         raise DataError("model='bart' needs the 'bart' extra. Run: pip install bartz") from None
-    outcome, binary = comparison.sample.outcome, is_binary(comparison.sample.outcome)
+    binary = is_binary(outcome)
     # BART works in float32, which ranks survive whatever the units.
     ranks = np.column_stack([np.unique(column, return_inverse=True)[1] for column in columns.T]).astype(np.float32)
     scale = 1.0 if binary else outcome.std()
     fit = mc_gbart(
-        np.c_[ranks, comparison.treated].astype(np.float32),
+        np.c_[ranks, treated].astype(np.float32),
         (outcome if binary else (outcome - outcome.mean()) / scale).astype(np.float32),
-        x_test=np.c_[ranks, 1 - comparison.treated].astype(np.float32),
+        x_test=np.c_[ranks, 1 - treated].astype(np.float32),
         type="pbart" if binary else "wbart",
         usequants=True,
         ntree=_BART_TREES,
@@ -109,5 +113,5 @@ def _bart_effects(
         bart_kwargs={"num_chain_devices": None},
     )
     own, other = (fit.prob_train, fit.prob_test) if binary else (fit.yhat_train, fit.yhat_test)
-    gaps, signs = np.asarray(own) - np.asarray(other), scale * (2 * comparison.treated - 1)
+    gaps, signs = np.asarray(own) - np.asarray(other), scale * (2 * treated - 1)
     return gaps @ (signs * shares), signs * gaps.mean(axis=0)
