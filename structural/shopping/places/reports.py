@@ -7,6 +7,9 @@ from structural.inference.settings import Settings
 from structural.shopping.columns import Columns
 from structural.shopping.latent.guides import Guides
 
+# One scale learned over many idle features would shrink the effect on appeal of the few that matter.
+_APPEAL_PRIOR = 0.5
+
 
 def loadings(
     guides: Guides, name: str, table: np.ndarray, spread: np.ndarray, features: np.ndarray, noise: np.ndarray
@@ -17,8 +20,9 @@ def loadings(
     """
     if not noise.size:
         return noise
+    prior = np.maximum(guides.scales[f"{name}_loadings"], _APPEAL_PRIOR * (name == "appeal"))
     sizes, turn = np.linalg.eigh(features.T @ features)
-    precision = np.maximum(sizes, 0)[:, None] / spread**2 + 1 / guides.scales[f"{name}_loadings"] ** 2
+    precision = np.maximum(sizes, 0)[:, None] / spread**2 + 1 / prior**2
     return turn @ ((features @ turn).T @ table / spread**2 / precision + noise / np.sqrt(precision))
 
 
