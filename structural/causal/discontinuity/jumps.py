@@ -9,7 +9,6 @@ from scipy import linalg
 from structural.causal.discontinuity.sides import LocalFit, Side
 from structural.errors import DataError
 from structural.numerics.satterthwaite import effective_count, residual_moments
-from structural.results.estimate import critical_value
 
 # With this many effective rows the usual normal interval is kept.
 _ENOUGH_ROWS = 30
@@ -66,8 +65,7 @@ class Jump:
             degrees, stretch = self._cluster_allowance(mix)
             joint = sum(self._totals(part, mix @ part.residuals * part.weights) for part in self.limits)
             ratio = np.linalg.norm(joint) / (np.sqrt(max(mix @ self.covariance @ mix, 0.0)) or 1.0)
-            # Counting the covariance across the cutoff may widen the usual interval, but not narrow it.
-            return degrees, max(float(stretch * ratio), critical_value(0.95) / critical_value(0.95, degrees))
+            return degrees, float(stretch * ratio)
         count = effective_count(np.concatenate([part.weights for part in self.limits]))
         return count if count < _ENOUGH_ROWS else np.inf, 1.0
 
