@@ -25,7 +25,7 @@ from structural.shopping.transactions import NO_CATEGORIES
 from structural.shopping.variational import Problem
 from structural.storable import storable
 
-_AT_BOUND = 0.95
+_AT_BOUND, _FEW_PURCHASES = 0.95, 2.5
 
 
 @storable
@@ -93,7 +93,7 @@ class NestedFactorization:
         model = self if priors is None else dataclasses.replace(self, priors={**(self.priors or {}), **priors})
         problem = model.problem(data, Settings.of(method, options))
         fit = model._by_svi(problem, data, None) if method == "svi" else model._by_mcmc(problem, data)
-        found = (*fit.findings, *_nesting_findings(fit), *data.audit().findings)
+        found = (*fit.findings, *_nesting_findings(fit), *_sparsity_findings(fit), *data.audit().findings)
         fit = dataclasses.replace(fit, findings=found)
         fit.warn_of_problems()
         return fit
@@ -202,3 +202,18 @@ def _nesting_findings(fit: ShoppingFit) -> list[Finding]:
         "no closer substitutes for each other than for buying nothing, or deals bring purchases forward."
     )
     return [Finding(message)]
+
+
+def _sparsity_findings(fit: ShoppingFit) -> list[Finding]:
+    panel = fit.data.panel
+    pairs = np.count_nonzero(
+        np.bincount(panel.purchase_user.astype(np.int64) * len(panel.categories) + panel.purchase_category)
+    )
+    if fit.method != "svi" or not fit.structure.nested or (mean := len(panel.purchase_item) / pairs) >= _FEW_PURCHASES:
+        return []
+    message = (
+        f"A category's buyers bought in it only {mean:.1f} times each. With so few, SVI understates how users differ: "
+        "elasticities can be about 6% too large and the controls' coefficients 5% too small, which their intervals "
+        "leave out. Use a longer panel or broader categories."
+    )
+    return [Finding(message, problem=True)]
