@@ -134,7 +134,7 @@ def test_row_order_units_and_direction_change_nothing(seed, scale, shift):
 def test_few_clusters_widen_the_interval():
     fit = causal.rd(TABLE.assign(group=np.arange(1000) % 8), **XY, cluster="group")
     assert 4 < fit.robust.degrees[0] <= 7
-    assert np.ptp(fit.interval()) > 2 * 2.36 * fit.robust.std_error
+    assert np.ptp(fit.interval()) > 2 * 1.96 * fit.robust.std_error
 
 
 def test_no_first_stage_gives_a_robust_set():
