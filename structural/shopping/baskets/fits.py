@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import jax
@@ -74,10 +74,8 @@ class ShopperFit(Fit):
 
     def exchangeability(self, items: Any = None, *, draws: int = 200, seed: int = 0) -> Table:
         """How differently two items sway the rest of the basket. Near zero, one can stand in for the other."""
-        popularity = self._baskets.sales + 0.5
-        return self._relation(
-            "exchangeability", lambda *on: relations.exchangeability(*on, popularity), items, draws, seed
-        )
+        divergence = partial(relations.exchangeability, popularity=self._baskets.sales + 0.5)
+        return self._relation("exchangeability", divergence, items, draws, seed)
 
     def complements(self, count: int = 10, *, draws: int = 400, seed: int = 0) -> Table:
         """The pairs whose complementarity is most surely high."""

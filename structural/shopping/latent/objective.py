@@ -56,7 +56,8 @@ class Latent(ABC):
         self, shared: Any, rows: Normal, settled: Any, block: Any, common: Any, noise: Noise, rate: Any
     ) -> Slopes:
         def bound(shared: Any, rows: Normal) -> tuple[Any, Any]:
-            (guides, log_scales), places, values = shared, self.places, {}
+            (guides, log_scales), places = shared, self.places
+            values: dict[str, Any] = {}
             scales = jnp.exp(log_scales)
             densities = [common.priors[f"sd[{name}]"].log_prob(scales[at]).sum() for name, at in places.items()]
             total = common.share * (sum(densities) + log_scales.sum())

@@ -88,10 +88,10 @@ class Visitors:
         values = fit.guides.of(user=rows).draw(rng)
         logs = np.zeros((len(users), len(visits.places) + extra), np.float32)
         if fit.exposure is not None:
-            counted = (
+            chosen, expected = (
                 np.pad(part * (rows[:, None] >= 0), ((0, 0), (0, extra))) for part in self._history(values, rows)
             )
-            logs = habits.log_draw(np.exp(values["log_habit_shape"][0, 0]), *counted, rng)
+            logs = habits.log_draw(np.exp(values["log_habit_shape"][0, 0]), chosen, expected, rng)
         for name in OF_PLACES:
             noise = rng.standard_normal(values[f"{name}_loadings"].shape)
             drawn = reports.loadings(fit.guides, name, values[name], values[f"sd[{name}]"], self._features, noise)
