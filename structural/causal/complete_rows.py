@@ -4,8 +4,10 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-from structural.errors import DataError, require_one_of
+from structural.causal.samples import dropped_rows
+from structural.errors import require_one_of
 from structural.results.result import Finding
+from structural.tables.sample import rows_with_values
 from structural.tables.values import refuse_missing, row_locator
 
 
@@ -18,7 +20,5 @@ def complete_rows(frame: pd.DataFrame, names: Iterable[str], missing: str) -> tu
     if missing == "refuse":
         remedy = " With missing='drop' they are left out and counted."
         refuse_missing(sparse[0], frame[sparse[0]].isna().to_numpy(), row_locator(frame.index), remedy)
-    kept = frame.dropna(subset=sparse)
-    if kept.empty:
-        raise DataError("Every row has a missing value in some column that is used. Leave out the sparse columns.")
-    return kept, [Finding(f"Dropped {len(frame) - len(kept):,} rows with a missing value.")]
+    kept = frame[rows_with_values(frame, sparse)]
+    return kept, dropped_rows(len(frame) - len(kept))

@@ -78,7 +78,7 @@ def late(
     estimate = dataclasses.replace(
         estimate,
         description=f"Local average treatment effect for {sample.outcome_name}{adjusted}",
-        findings=(*dropped_rows(sample), *estimate.findings),
+        findings=(*dropped_rows(sample.dropped), *estimate.findings),
         assumptions=(EXCLUSION, _MONOTONE),
     )
     estimate.warn_of_problems()

@@ -12,5 +12,5 @@ def require_varying_outcome(sample: Sample) -> None:
         raise DataError(f"The outcome {sample.outcome_name!r} is the same in every row, so it shows no effect.")
 
 
-def dropped_rows(sample: Sample) -> list[Finding]:
-    return [Finding(f"Dropped {sample.dropped:,} rows with a missing value.")] if sample.dropped else []
+def dropped_rows(count: int) -> list[Finding]:
+    return [Finding(f"Dropped {count:,} rows with a missing value.")] if count else []

@@ -213,10 +213,8 @@ def read_sample(
             raise DataError(f"{role}= takes one column, not {listing(roles[role])}.")
     kept = None
     if missing == "drop":
-        kept = frame[[name for names in roles.values() for name in names]].notna().all(axis=1).to_numpy()
+        kept = rows_with_values(frame, [name for names in roles.values() for name in names])
         frame = frame[kept]
-        if frame.empty:
-            raise DataError("Every row has a missing value in some column that is used. Leave out the sparse columns.")
     cause = read_treatment(frame, roles["treatment"][0], control) if roles["treatment"] else None
     if cause is not None and cause.binary:
         cause.require_control("The sign of an effect")
@@ -233,6 +231,14 @@ def read_sample(
         weights=read_weights(frame, roles["weight"][0]) if roles["weight"] else np.ones(len(frame)),
         kept=kept,
     )
+
+
+def rows_with_values(frame: pd.DataFrame, names: list[str]) -> np.ndarray:
+    """Which rows have a value in every named column. If none has, that is a `DataError`."""
+    kept = frame[names].notna().all(axis=1).to_numpy()
+    if not kept.any():
+        raise DataError("Every row has a missing value in some column that is used. Leave out the sparse columns.")
+    return kept
 
 
 def column_names(frame: pd.DataFrame, wanted: Any, role: str) -> list[str]:

@@ -132,7 +132,7 @@ class Comparison(NamedTuple):
         base = mean.to_estimate(
             f"{subject}{against} for {sample.outcome_name}, by {method}",
             self.names,
-            findings=(*dropped_rows(sample), *findings, *self.thin(self.treatment)),
+            findings=(*dropped_rows(sample.dropped), *findings, *self.thin(self.treatment)),
             assumptions=(UNCONFOUNDED, *assumptions),
             scores=self.scores(mean) if len(mean.influence) == len(sample) else None,
             observations=len(sample),

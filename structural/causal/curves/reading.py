@@ -20,7 +20,7 @@ def read_instrumented(
     if len(sample) < fewest_rows:
         raise DataError(f"A flexible curve needs at least {fewest_rows} rows, not {len(sample)}. Use causal.iv.")
     require_varying_outcome(sample)
-    return sample, sample.treatment, dropped_rows(sample)
+    return sample, sample.treatment, dropped_rows(sample.dropped)
 
 
 def instrument_features(sample: Sample) -> tuple[np.ndarray, tuple[int, ...]]:
