@@ -1,7 +1,7 @@
 """The mixed logit's simulated likelihood, with analytic derivatives.
 
-A user's likelihood is the mean, over quasi-random tastes, of the product of their choice probabilities. Users are
-taken one at a time, so the work stays in the processor's cache and memory does not grow with the derivatives.
+A user's likelihood is the mean, over quasi-random tastes, of the product of their choice probabilities. A CPU takes
+users one at a time, so the work stays in its cache and memory does not grow with the derivatives.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,9 @@ from jaxtyping import Array
 
 from structural.choice.layout import Layout, Parameters
 from structural.choice.panels import Strips, strip_logit
+from structural.inference.likelihood import SLOPE_PASSES
 from structural.numerics.compilation import compiled
+from structural.numerics.devices import accelerator, map_rows, sum_and_map_rows
 from structural.numerics.memory import require_memory
 from structural.numerics.quasi_random import halton_normals, sobol_normals
 from structural.numerics.threads import map_threads
@@ -23,6 +25,8 @@ from structural.numerics.threads import map_threads
 # Beyond this many dimensions, unscrambled Halton coordinates are visibly correlated.
 _MAX_HALTON = 8
 _BLOCK_WORK = 2**22
+# A GPU finishes a block sooner than Python can hand it the next, so a long job has this many at most.
+_GPU_BLOCKS = 32
 
 
 class UserBlock(NamedTuple):
@@ -51,8 +55,8 @@ def user_blocks(
     what = f"{simulations:,} simulations of {tastes} tastes for each of {users:,} users"
     require_memory((3 if whole else 1.2) * users * tastes * simulations, what, "Lower simulations=, or use 'mcmc'.")
     count = 1 if whole else min(users, 2 * -(-strips.offset.size * simulations // (2 * _BLOCK_WORK)))
-    length = -(-users // count)
-    edges = np.searchsorted(strips.user, np.minimum(np.arange(count * length + 1), users))
+    length = -(-users // (min(count, _GPU_BLOCKS) if accelerator() else count))
+    edges = np.searchsorted(strips.user, np.minimum(np.arange(-(-users // length) * length + 1), users))
     depth = int(np.diff(edges[::length]).max())
 
     def build(begin: int) -> UserBlock:
@@ -114,17 +118,17 @@ class SimulatedTerms:
 
     def scores(self, parameters: Parameters, block: UserBlock) -> tuple[Array, Array]:
         loadings = self._loadings(parameters)
-        values, scores = jax.lax.map(lambda user: self._simulate(loadings, block, *user)[:2], block[2:5])
+        values, scores = map_rows(lambda user: self._simulate(loadings, block, *user)[:2], block[2:5])
         return values * block.weight, scores.T * block.weight
 
     def curvature(self, parameters: Parameters, block: UserBlock) -> tuple[Array, Array, Array]:
         loadings = self._loadings(parameters)
 
-        def add_user(total: Array, user: tuple[Array, ...]) -> tuple[Array, Any]:
+        def of_user(user: tuple[Array, ...]) -> tuple[Array, Any]:
             draws = self._simulate(loadings, block, *user[:3])
-            return total + user[3] * self._hessian(draws, block, user[0]), draws[:2]
+            return user[3] * self._hessian(draws, block, user[0]), draws[:2]
 
-        hessian, (values, scores) = jax.lax.scan(add_user, jnp.zeros((parameters.size, parameters.size)), block[2:])
+        hessian, (values, scores) = sum_and_map_rows(of_user, block[2:], jnp.zeros((parameters.size, parameters.size)))
         return values * block.weight, scores.T * block.weight, hessian
 
     def _loadings(self, parameters: Parameters) -> Array:
@@ -212,7 +216,7 @@ def simulation_mean_square(
     `response` turns a change in the gradient into a change in the estimate. The noise comes from how the two sets'
     scores differ user by user, and the bias from the jackknife: pooling the sets halves it.
     """
-    scores = compiled(SimulatedTerms.scores, SimulatedTerms(layout), point, blocks[0])
+    scores = compiled(SimulatedTerms.scores, SimulatedTerms(layout), point, blocks[0], calls=SLOPE_PASSES * len(blocks))
 
     def compare(numbered: tuple[int, UserBlock]) -> tuple[np.ndarray, np.ndarray]:
         number, block = numbered

@@ -18,6 +18,7 @@ from structural.demand.responses import (
     price_responses,
     profits_after,
 )
+from structural.numerics.devices import in_any_lane
 from structural.numerics.solves import solve
 
 _TOLERANCE = 1e-10
@@ -139,12 +140,11 @@ class _Search(NamedTuple):
 
 def _convexity(hessian: Matrix) -> Array:
     """The largest eigenvalue, or -1 if it is negative, which a Cholesky factor shows at a tenth of the cost."""
-    return jax.lax.cond(
-        jnp.isfinite(jnp.linalg.cholesky(-hessian)[-1, -1]),
-        lambda _: -1.0,
-        lambda matrix: jnp.linalg.eigvalsh(jnp.nan_to_num(matrix))[-1],
-        hessian,
+    concave = jnp.isfinite(jnp.linalg.cholesky(-hessian)[-1, -1])
+    largest = jax.lax.cond(
+        in_any_lane(~concave), lambda matrix: jnp.linalg.eigvalsh(jnp.nan_to_num(matrix))[-1], lambda _: -1.0, hessian
     )
+    return jnp.where(concave, -1.0, largest)
 
 
 def _is_unbeaten(demand: Demand, parameters: Any, economy: Economy, costs: Items, prices: Items, free: Array) -> Array:

@@ -39,7 +39,7 @@ def sum_over_types(
     with progress_bar(description, count, progress) as bar:
         for begin in range(0, types, block):
             cut = partial(_block, np.arange(begin, begin + block))
-            found = map_draws(function, static, draws, shared(cut), progress=False)
+            found = map_draws(function, static, draws, shared(cut), progress=False, repeats=count)
             total = found if total is None else jax.tree.map(np.add, total, found)
             bar.update()
     return total

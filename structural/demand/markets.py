@@ -12,6 +12,7 @@ import pandas as pd
 from structural.demand.market import Market
 from structural.numerics.batches import map_draws
 from structural.numerics.compilation import compiled
+from structural.numerics.devices import map_rows
 from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64, to_device
 from structural.numerics.threads import map_threads
@@ -142,7 +143,7 @@ class Markets:
         description: str = "Draws",
         progress: bool = True,
     ) -> tuple[Any, Any, Any]:
-        """`function(static, draw, one market's inputs)` for every draw and market, one after another.
+        """`function(static, draw, one market's inputs)` for every draw and market.
 
         It returns three nests of arrays: those whose last axis is the items, those that describe the whole market, and
         those whose last two axes are the items. They come back with a last axis over the rows, the markets and `pairs`.
@@ -150,9 +151,9 @@ class Markets:
 
         def solved(index: int, block: Block) -> Any:
             label = description + (f" {index + 1}/{len(self.blocks)}" if len(self.blocks) > 1 else "")
-            return map_draws(
-                _each_market, (function, static), draws, inputs(block), description=label, progress=progress
-            )
+            alike = sum(other.rows.shape == block.rows.shape for other in self.blocks)
+            task, own = (function, static), inputs(block)
+            return map_draws(_each_market, task, draws, own, description=label, progress=progress, repeats=alike)
 
         return self._gather(solved(*numbered) for numbered in enumerate(self.blocks))
 
@@ -225,8 +226,7 @@ class Markets:
 
 
 def _each_market(task: tuple[Callable[..., Any], Hashable], draw: Any, inputs: Any) -> Any:
-    # One after another: in a batch, every market would iterate for as long as the slowest.
-    return jax.lax.map(lambda own: task[0](task[1], draw, own), inputs)
+    return map_rows(lambda own: task[0](task[1], draw, own), inputs)
 
 
 def _work(items: Any, consumers: Any) -> Any:

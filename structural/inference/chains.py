@@ -14,6 +14,7 @@ from structural.inference.convergence import MAX_R_HAT, MIN_ESS, mixing
 from structural.inference.settings import Settings
 from structural.numerics.batches import concatenate, first_rows, scan_first, steps_per_call
 from structural.numerics.compilation import compiled
+from structural.numerics.devices import ASSUMED_STEPS
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import map_threads
 from structural.results.result import Finding
@@ -21,6 +22,8 @@ from structural.results.result import Finding
 # (static, state, shared) -> (state, record). A record holds the "position" and the sampler's statistics.
 Transition = Callable[[Any, Any, Any], tuple[Any, dict[str, Any]]]
 _MAX_THINNING = 8
+# Of all the chains in a usual run.
+_ITERATIONS = 6000
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,9 @@ class Chains:
     """
 
     def __init__(self, transition: Transition, static: Hashable, like: Any, shared: Any, scalar: bool = False) -> None:
-        self._advance = compiled(_advance, (transition, static), like, shared, 1, scalar=scalar)
+        self._advance = compiled(
+            _advance, (transition, static), like, shared, 1, scalar=scalar, calls=_ITERATIONS / ASSUMED_STEPS
+        )
         self._steps = 1
         self.states: list[Any] = []
 

@@ -16,6 +16,8 @@ from structural.numerics.memory import require_memory
 from structural.numerics.threads import map_threads
 
 Vector = Float[Array, " parameter"]
+# About how many passes over the data a search makes, for gradients and for Hessians.
+SLOPE_PASSES, _CURVATURE_PASSES = 25, 5
 
 
 class Terms(Hashable, Protocol):
@@ -75,8 +77,10 @@ class Likelihood:
             for block, count, end in zip(blocks, counts, np.cumsum(counts), strict=True)
         ]
         like = (np.zeros(size), blocks[0])
-        self._scores = compiled(type(terms).scores, terms, *like) if slopes else None
-        self._curvature = compiled(type(terms).curvature, terms, *like)
+        self._scores = compiled(type(terms).scores, terms, *like, calls=SLOPE_PASSES * len(blocks)) if slopes else None
+        self._curvature = compiled(
+            type(terms).curvature, terms, *like, calls=_CURVATURE_PASSES * len(blocks), beside=self._scores
+        )
         self._products: list[BlockProducts] = []
 
     @property

@@ -14,6 +14,9 @@ from structural.numerics.linear import inverse_root
 from structural.numerics.maximize import Slope, finite_difference_curvature, maximize
 from structural.numerics.threads import progress_bar
 
+# About how many gradients a search for the mode, or a variational fit, takes.
+_SLOPES = 500
+
 
 @dataclass(frozen=True)
 class Gaussian:
@@ -24,7 +27,7 @@ class Gaussian:
 
 
 def posterior_slope(program: Program, data: Any) -> Slope:
-    executable = compiled(Program.slope, program, np.zeros(program.size), data)
+    executable = compiled(Program.slope, program, np.zeros(program.size), data, calls=_SLOPES)
 
     def slope(vector: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = executable(vector, data)

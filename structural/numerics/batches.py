@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from structural.numerics.compilation import compiled
+from structural.numerics.devices import ASSUMED_STEPS, lanes
 from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64, to_device
 from structural.numerics.threads import cores, map_threads, progress_bar
@@ -55,11 +56,12 @@ def map_draws(
     *,
     description: str = "Draws",
     progress: bool = True,
+    repeats: int = 1,
 ) -> Any:
     """`function(static, draw, shared)` for each row of `draws`, stacked as NumPy arrays.
 
-    Draws run one after another inside a compiled loop, so one slow draw holds up no others, and any number
-    of draws uses the same program.
+    On a CPU draws run one after another inside a compiled loop, so one slow draw holds up no others. On a GPU they
+    run side by side. Any number of draws uses the same program, which the caller will use `repeats` times.
     """
     total = len(jax.tree.leaves(draws)[0])
     shared = to_device(shared)
@@ -68,7 +70,7 @@ def map_draws(
         rows = np.minimum(np.arange(start, start + MAX_STEPS), total - 1)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], draws)
 
-    program = compiled(_run_batch, (function, static), padded(0), shared, 1)
+    program = compiled(_run_batch, (function, static), padded(0), shared, 1, calls=repeats * total / ASSUMED_STEPS)
     floats = total * sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(program.output))
     require_memory(2 * floats, f"Keeping this result for {total:,} draws", "Ask for fewer draws.")
 
@@ -76,10 +78,13 @@ def map_draws(
         return first_rows(program(padded(span[0]), shared, span[1]), span[1])
 
     program.wait()
-    began = time.perf_counter()
-    parts = [run((0, 1))]
-    size = min(steps_per_call(time.perf_counter() - began, program.output), -(-total // cores()))
-    spans = [(start, min(size, total - start)) for start in range(1, total, size)]
+    if program.accelerator:
+        parts, size = [], jax.tree.leaves(program.output)[0].shape[0]
+    else:
+        began = time.perf_counter()
+        parts = [run((0, 1))]
+        size = min(steps_per_call(time.perf_counter() - began, program.output), -(-total // cores()))
+    spans = [(start, min(size, total - start)) for start in range(len(parts), total, size)]
     with progress_bar(description, len(spans), progress) as bar:
         return concatenate(parts + map_threads(run, spans, bar))
 
@@ -87,7 +92,12 @@ def map_draws(
 def _run_batch(task: tuple[Callable[..., Any], Hashable], draws: Any, shared: Any, count: Any) -> Any:
     function, static = task
 
-    def step(_: None, index: Any) -> tuple[None, Any]:
-        return None, function(static, jax.tree.map(lambda leaf: leaf[index], draws), shared)
+    def of_draw(draw: Any) -> Any:
+        return function(static, draw, shared)
 
+    def step(_: None, index: Any) -> tuple[None, Any]:
+        return None, of_draw(jax.tree.map(lambda leaf: leaf[index], draws))
+
+    if together := lanes(of_draw, draws):
+        return jax.vmap(of_draw)(jax.tree.map(lambda leaf: leaf[:together], draws))
     return scan_first(step, None, count)[1]

@@ -7,12 +7,13 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal
 
+from structural.numerics import devices
 from structural.numerics.precision import in_float64
 
 # On a CPU, XLA hands reductions to a library that is two to six times slower on arrays as small as ours, and that
@@ -20,41 +21,78 @@ from structural.numerics.precision import in_float64
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
 # XLA compiles a kernel for every few operations. Scalar kernels, and sums left in one piece, take a third less time.
 _SCALAR = {"xla_cpu_prefer_vector_width": 64, "xla_disable_hlo_passes": "tree_reduction_rewriter"}
+# Otherwise a GPU adds up in the order that its threads arrive, and picks kernels by timing them: a seed would not repeat.
+_GPU_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
 class Compiled:
-    """A traced function whose compilation runs in the background. Safe to call from any thread."""
+    """A traced function whose compilation runs in the background. Safe to call from any thread.
 
-    def __init__(self, lowered: jax.stages.Lowered, scalar: bool = False) -> None:
-        self.output = lowered.out_info
-        pool, options = ThreadPoolExecutor(1), _OPTIONS | (_SCALAR if scalar else {})
-        self._executable = pool.submit(in_float64(lowered.compile), options if jax.default_backend() == "cpu" else {})
+    Attributes:
+        accelerator: The device that it runs on, if that is not the CPU.
+    """
+
+    def __init__(self, lowered: jax.stages.Lowered, scalar: bool = False, accelerator: Any = None) -> None:
+        self.output, self.accelerator = lowered.out_info, accelerator
+        self._device = accelerator or (None if jax.default_backend() == "cpu" else devices.host())
+        on_cpu = _OPTIONS | (_SCALAR if scalar else {})
+        options = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(self._device.platform if self._device else "cpu", {})
+        pool = ThreadPoolExecutor(1)
+        self._executable = pool.submit(in_float64(lowered.compile), options)
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
         self._executable.result()
 
     def __call__(self, *arguments: Any) -> Any:
-        return self._executable.result()(*arguments)
+        return self._executable.result()(*(devices.moved(arguments, self._device) if self._device else arguments))
 
 
-def compiled(function: Callable[..., Any], static: Hashable, *arguments: Any, scalar: bool = False) -> Compiled:
+def compiled(
+    function: Callable[..., Any],
+    static: Hashable,
+    *arguments: Any,
+    scalar: bool = False,
+    calls: float = 0,
+    beside: Compiled | None = None,
+) -> Compiled:
     """`function(static, *arguments)` as a program of `arguments`, reused for any arrays of their shapes.
 
     A `scalar` program compiles sooner, and suits short arrays and loops that vector instructions would not help.
+    It runs on the CPU, unless it is kept `beside` another, or a GPU would repay about this many `calls`.
     """
     leaves, structure = jax.tree.flatten(arguments)
     shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", None) or np.result_type(leaf)) for leaf in leaves)
-    return _compile(function, static, structure, shapes, scalar)
+    call, accelerator = _Call(function, static, structure, shapes), None if beside is None else beside.accelerator
+    if calls and (found := devices.accelerator()) and (devices.is_insisted_on() or _repays(call, calls, found)):
+        accelerator = found
+    return _compile(call, scalar, accelerator)
+
+
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    static: Hashable
+    structure: Any
+    shapes: tuple[Any, ...]
+
+
+def _repays(call: _Call, calls: float, accelerator: Any) -> bool:
+    """Judged from the shapes alone, never from a timing, so that a seed gives the same answer every time."""
+    is_long = devices.is_long(calls * devices.Work.of(_trace(call, None).jaxpr).elements)
+    return is_long and devices.suits(accelerator, devices.Work.of(_trace(call, accelerator).jaxpr))
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(
-    function: Callable[..., Any], static: Hashable, structure: Any, shapes: tuple[Any, ...], scalar: bool
-) -> Compiled:
-    arguments = structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in shapes])
-    with _collector_paused():
-        return Compiled(jax.jit(functools.partial(function, static)).lower(*arguments), scalar)
+def _trace(call: _Call, accelerator: Any) -> Any:
+    arguments = call.structure.unflatten([jax.ShapeDtypeStruct(*shape) for shape in call.shapes])
+    with _collector_paused(), devices.tracing_for(accelerator):
+        return jax.jit(functools.partial(call.function, call.static)).trace(*arguments)
+
+
+@functools.lru_cache(maxsize=128)
+def _compile(call: _Call, scalar: bool, accelerator: Any) -> Compiled:
+    with _collector_paused(), devices.tracing_for(accelerator):
+        return Compiled(_trace(call, accelerator).lower(), scalar, accelerator)
 
 
 @contextmanager

@@ -7,16 +7,18 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import numpy as np
 
+from structural.numerics.devices import on_host
+
 Arguments = ParamSpec("Arguments")
 Value = TypeVar("Value")
 
 
 def in_float64(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
-    """Run `function` with 64-bit JAX types. The setting belongs to a thread, so workers need it too."""
+    """Run `function` with 64-bit JAX types, on the CPU. The settings belong to a thread, so workers need them too."""
 
     @functools.wraps(function)
     def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
-        with jax.enable_x64(True):
+        with jax.enable_x64(True), on_host():
             return function(*args, **kwargs)
 
     return wrapper

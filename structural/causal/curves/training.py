@@ -98,7 +98,7 @@ def train(loss: Callable[..., Any], jobs: Sequence[Job], plan: Plan, description
 
     starts = list(map(start, jobs))
     shapes = np.zeros((_ROUND_STEPS, batch), np.int32), np.zeros(held, np.int32), np.uint32(0)
-    advance = compiled(_round, recipe, starts[0], jobs[0].data, *shapes)
+    advance = compiled(_round, recipe, starts[0], jobs[0].data, *shapes, calls=3 * patience * len(jobs))
 
     def run(place: int) -> Trained:
         job, state, generator = jobs[place], starts[place], np.random.default_rng(jobs[place].seed)
