@@ -80,7 +80,7 @@ def fit_by_rows(
         np.random.default_rng(settings.seed),
         Schedule(_TOLERANCE_PER_USER * len(rows_at), settings.max_steps or _MAX_EPOCHS, (0.2, 0.05, 0.01)),
     )
-    optimiser = Optimiser(_Objective(model), shared, first, None, blocks[0], common)
+    optimiser = Optimiser(_Objective(model), shared, first, None, blocks[0], common, len(blocks))
     solution = optimiser.run(
         [first] * len(blocks), [None] * len(blocks), blocks, schedule, rng, "SVI", settings.progress
     )
@@ -117,7 +117,9 @@ def _full_rank(
         3.0 * rows.size * size, f"The response of every user to {size} global unknowns", "Use fewer of either."
     )
     seeds, shape = rng.integers(2**32, size=len(blocks)), (rows.shape[1], rows.shape[2] // 2)
-    respond = compiled(_respond, model, shared.loc, rows[0], np.zeros((_POINTS, *shape)), blocks[0], common)
+    respond = compiled(
+        _respond, model, shared.loc, rows[0], np.zeros((_POINTS, *shape)), blocks[0], common, len(blocks)
+    )
     centre, moved = shared.loc, rows
 
     def response(at: int) -> _Response:

@@ -25,6 +25,7 @@ from structural.results.result import Finding
 # Blocks in one step. They run in threads, but the number is fixed so that the result does not depend on the cores.
 TOGETHER = 2
 _NOISE_SLOTS, _NOISE_SLACK = 64, 2**17
+_USUAL_EPOCHS = 60
 _ADAM = optax.scale_by_adam(b1=0.8, b2=0.95)
 
 
@@ -58,6 +59,10 @@ class Noise:
         self._used += 1
         start = (self._offsets[slot] + 7919 * lap) % _NOISE_SLACK
         return self._sign * jax.lax.dynamic_slice(self._pool, (start,), (math.prod(shape),)).reshape(shape)
+
+    def other(self, which: Any) -> "Noise":
+        """A source that is independent of this one, and of any with another `which`."""
+        return Noise(self._pool, self._offsets[::-1] + 104_729 * which, self._sign)
 
     def uniform(self, shape: tuple[int, ...]) -> Any:
         """Between 0 and 1, from the digits of normals beyond their second."""
@@ -142,17 +147,29 @@ class Optimiser:
         shared: Starting values of the parameters that belong to no user.
         rows, settled, block: Arrays with the shapes of one block's parameters, own state and data.
         common: Data that every block reads.
+        blocks: How many there will be.
     """
 
-    def __init__(self, objective: Objective, shared: Any, rows: Any, settled: Any, block: Any, common: Any) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        shared: Any,
+        rows: Any,
+        settled: Any,
+        block: Any,
+        common: Any,
+        blocks: int = TOGETHER,
+    ) -> None:
         leaves = jax.tree.leaves((shared, rows, settled))
         self._dtype = leaves[0].dtype
         self._pool_size = max(leaf.size for leaf in leaves) + _NOISE_SLACK
         self._shared, self._common = shared, common
         number = np.zeros((), self._dtype)
         noise = (np.empty(self._pool_size, self._dtype), np.zeros(_NOISE_SLOTS, np.int32), number)
-        self._visit = compiled(_visit, objective, shared, _fresh(rows), settled, block, common, noise, number)
-        self._update = compiled(_update, None, _fresh(shared), shared, [shared] * TOGETHER, number, number)
+        arguments: tuple[Any, ...] = (shared, _fresh(rows), settled, block, common, noise, number)
+        self._visit = compiled(_visit, objective, *arguments, calls=_USUAL_EPOCHS * blocks)
+        arguments = (_fresh(shared), shared, [shared] * TOGETHER, number, number)
+        self._update = compiled(_update, None, *arguments, beside=self._visit)
 
     def run(
         self,

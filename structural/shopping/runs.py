@@ -83,7 +83,9 @@ class Run:
         residuals = Residuals.first(residual_shape) if stage.residual.width else None
         self._settled = Settled(residuals, np.zeros(residual_shape[0], np.float32))
         common = Common(jax.tree.map(np.float32, problem.priors), np.float32(1 / len(members)), arrays)
-        self._optimiser = Optimiser(stage, self._shared, self._rows[0], self._settled, self._blocks[0], common)
+        self._optimiser = Optimiser(
+            stage, self._shared, self._rows[0], self._settled, self._blocks[0], common, len(members)
+        )
 
     def start(self, values: dict[str, np.ndarray]) -> None:
         for axis, group in self._stage.groups.items():
