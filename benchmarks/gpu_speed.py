@@ -61,7 +61,7 @@ def market_merger(count: int, items: int, draws: int) -> Job:
     model = markets.BLP("1 + price + quality", {"price": "normal", "quality": "normal"})
     truth = {"1": -1.0, "price": -1.5, "quality": 1.0, "sd[price]": 0.15, "sd[quality]": 0.5}
     table = datasets.simulate_markets(model, truth, markets=count, items=items, firms=5, missing=0, agents=agents)
-    roles = {"market": "market", "item": "item", "share": "share", "firm": "firm"}
+    roles = {"market": "market", "item": "item", "share": "share", "price": "price", "firm": "firm"}
     built = markets.differentiation_instruments(
         markets.MarketData(table, **roles), "quality + I(wage + 0.5 * freight)", "quadratic"
     )

@@ -21,7 +21,7 @@ from structural.numerics.precision import in_float64
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
 # XLA compiles a kernel for every few operations. Scalar kernels, and sums left in one piece, take a third less time.
 _SCALAR = {"xla_cpu_prefer_vector_width": 64, "xla_disable_hlo_passes": "tree_reduction_rewriter"}
-# Otherwise a GPU adds up in the order that its threads arrive, and picks kernels by timing them: a seed would not repeat.
+# Otherwise a GPU adds in the order that its threads arrive and picks kernels by timing, so a seed would not repeat.
 _GPU_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
 
