@@ -38,9 +38,11 @@ def run(
     import matplotlib
 
     matplotlib.use("agg")
+    from structural.studies.cache import use_compilation_cache
     from structural.studies.output import require_writable, write_results
     from structural.studies.study import Study
 
+    use_compilation_cache()
     with _plain_errors():
         plan = Study.read(study)
         require_writable(out, plan.inputs)
