@@ -111,8 +111,8 @@ def tracing_for(device: Any) -> Iterator[None]:
     """An accelerator, or None for the CPU."""
     token = _tracing_for.set(device)
     try:
-        # By default a GPU multiplies float32 matrices with only ten bits of precision.
-        with jax.default_device(device or _host_platform()), jax.default_matmul_precision("highest"):
+        # By default a GPU multiplies float32 matrices with only ten bits. Asking a CPU for more just slows it.
+        with jax.default_device(device or _host_platform()), jax.default_matmul_precision(device and "highest"):
             yield
     finally:
         _tracing_for.reset(token)
