@@ -1,10 +1,12 @@
 """Files as people save them."""
 
+import re
 import sys
+import zipfile
 
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, long_data
 
 from structural import DataError, datasets, read_table
 
@@ -107,6 +109,35 @@ def test_options_settle_what_is_ambiguous(tmp_path):
 def test_codes_keep_their_zeros_and_rows_their_line_numbers(tmp_path):
     table = read(tmp_path, "Title\nid,x\n007,1\n\n7,2\n")
     assert table["id"].to_dict() == {3: "007", 5: "7"}
+
+
+@pytest.mark.parametrize("spell", [str, lambda text: text.replace(",", ";").replace(".", ",")])
+def test_trailing_zeros_keep_labels_apart_and_change_no_number(tmp_path, spell):
+    text = "case,item,chosen,price,size\n1,1.1,1,2.5,1\n1,1.10,0,2.50,1.0\n2,1.1,0,3.25,2\n2,1.10,1,2,2.5\n"
+    table = read(tmp_path, spell(text))
+    long = long_data(table, user=None).to_long()
+    assert long["item"].tolist() == ["1.1", "1.10", "1.1", "1.10"]
+    assert long["price"].astype(float).tolist() == [2.5, 2.5, 3.25, 2]
+    assert table["size"].tolist() == [1, 1, 2, 2.5]
+
+
+def test_named_codes_stay_as_written(tmp_path):
+    assert read(tmp_path, "item,x\n1.10,1\n1e3,2\n", codes="Item")["item"].tolist() == ["1.10", "1e3"]
+
+
+@pytest.mark.parametrize("saved", ["", "0", "10.5"])
+def test_formulas_need_their_saved_results(tmp_path, saved):
+    pd.DataFrame({"price": [5.25, 1], "cost": [2, 3], "double": ["=2*A2", 2]}).to_excel(
+        tmp_path / "a.xlsx", index=False
+    )
+    with zipfile.ZipFile(tmp_path / "a.xlsx") as old, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            new.writestr(name, re.sub(r"</f><v\s*(/>|></v>)", f"</f><v>{saved}</v>", old.read(name).decode()))
+    if saved == "10.5":
+        assert read_table(tmp_path / "b.xlsx")["double"].tolist() == [10.5, 2]
+    else:
+        with pytest.raises(DataError, match="formulas in row 2 have no saved results"):
+            read_table(tmp_path / "b.xlsx")
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.dta", "a.xlsx", "a.sav"])

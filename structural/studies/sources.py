@@ -10,7 +10,7 @@ from structural.errors import DataError, require_one_of
 from structural.studies.options import as_table, check_options, named
 from structural.tables import read_table
 
-_READING = ("sheet", "decimal", "encoding")
+_READING = ("sheet", "decimal", "encoding", "codes")
 
 
 @dataclass(frozen=True)

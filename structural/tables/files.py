@@ -1,11 +1,13 @@
 """CSV, Excel, Parquet and Stata files, as people save them."""
 
 import csv
+import functools
 import io
 import math
 import os
 import zipfile
 from collections import Counter
+from collections.abc import Sequence
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -13,7 +15,7 @@ from pathlib import Path
 import pandas as pd
 
 from structural.errors import DataError, listing, require_one_of
-from structural.tables.frames import as_frame, position
+from structural.tables.frames import as_frame, column_name, position
 from structural.tables.values import MISSING
 
 _SEPARATORS = (";", "\t", "|", ",")
@@ -24,7 +26,12 @@ _NUMBER = {
 
 
 def read_table(
-    path: str | os.PathLike[str], *, sheet: str | None = None, decimal: str | None = None, encoding: str = "utf-8-sig"
+    path: str | os.PathLike[str],
+    *,
+    sheet: str | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+    codes: str | Sequence[str] = (),
 ) -> pd.DataFrame:
     """Read a `.csv`, `.tsv`, `.txt`, `.xlsx`, `.parquet` or `.dta` file into a pandas frame.
 
@@ -37,6 +44,7 @@ def read_table(
         sheet: The Excel sheet; needed only if several hold data.
         decimal: `"."` or `","`; needed only if the numbers leave it open, as `1,234` does.
         encoding: Of a text file, such as `"cp1252"` or `"utf-16"`.
+        codes: Columns of a text file or a sheet to keep as written, though they look like numbers.
     """
     path = Path(path)
     require_one_of("decimal", decimal, (None, ".", ","))
@@ -49,10 +57,10 @@ def read_table(
         if kind == ".dta":
             return as_frame(pd.read_stata(path))
         if kind in (".xlsx", ".xlsm"):
-            return _typed(_below_header(_sheet_cells(path, sheet).map(_without_mark)), decimal, usual_decimal=None)
+            return _typed(_below_header(_sheet_cells(path, sheet).map(_without_mark)), codes, decimal, None)
         if kind in (".csv", ".tsv", ".txt"):
             cells, separator = _text_cells(path.read_text(encoding=encoding))
-            return _typed(_below_header(cells), decimal, usual_decimal="." if separator == "," else None)
+            return _typed(_below_header(cells), codes, decimal, "." if separator == "," else None)
     except DataError as error:
         raise DataError(f"{path.name}: {error}") from None
     except UnicodeError as error:
@@ -94,13 +102,30 @@ def _text_cells(text: str) -> tuple[pd.DataFrame, str]:
 
 
 def _sheet_cells(path: Path, sheet: str | None) -> pd.DataFrame:
-    sheets = pd.read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
+    read = functools.partial(pd.read_excel, path, header=None, dtype=object, na_filter=False, engine="openpyxl")
+    sheets = read(sheet_name=None, engine_kwargs={"data_only": False})
     if sheet is not None:
-        return list(sheets.values())[position(sheet, sheets, "sheet", "sheet=")]
-    tables = {name: cells for name, cells in sheets.items() if min(cells.shape) > 1}
-    if len(tables) != 1:
+        name = list(sheets)[position(sheet, sheets, "sheet", "sheet=")]
+    elif len(tables := [name for name, cells in sheets.items() if min(cells.shape) > 1]) == 1:
+        name = tables[0]
+    else:
         raise DataError(f"{len(tables)} of the sheets {listing(sheets)} hold a table. Name one with sheet=.")
-    return next(iter(tables.values()))
+    written = sheets[name]
+    formulas = written.map(_is_formula).to_numpy(bool)
+    if not formulas.any():
+        return written
+    values = read(sheet_name=name).reindex_like(written).fillna("")
+    # A program that writes formulas cannot work them out, and leaves every result blank or zero.
+    if values.isin(["", 0]).to_numpy()[formulas].all():
+        raise DataError(
+            f"The formulas in row {listing(written.index[formulas.any(axis=1)] + 1)} have no saved results, or only "
+            "zeros. Open the file in a spreadsheet, and save it with the formulas replaced by their values."
+        )
+    return values
+
+
+def _is_formula(cell: object) -> bool:
+    return cell.startswith("=") if isinstance(cell, str) else type(cell).__module__ == "openpyxl.worksheet.formula"
 
 
 def _without_mark(cell: object) -> object:
@@ -154,15 +179,18 @@ def _refuse_second_header(body: pd.DataFrame, header_row: int) -> None:
         )
 
 
-def _typed(table: pd.DataFrame, decimal: str | None, usual_decimal: str | None) -> pd.DataFrame:
+def _typed(
+    table: pd.DataFrame, codes: str | Sequence[str], decimal: str | None, usual_decimal: str | None
+) -> pd.DataFrame:
     """Turn each column whose values are all numbers into numbers; leave the rest as text."""
+    kept = {column_name(table, name, "codes=") for name in ([codes] if isinstance(codes, str) else codes)}
     cleaned, readings = {}, {}
     for name, column in table.items():
         text = column.str.lower().str.replace("[\xa0\u202f]", " ", regex=True).str.replace("\u2212", "-")
         cleaned[name] = text.where(~text.isin(MISSING))
         present = cleaned[name].dropna()
         # A leading zero marks a code such as 007, which must stay apart from 7.
-        is_code = present.str.fullmatch(r"0\d+|\d{16,}").any()
+        is_code = name in kept or present.str.fullmatch(r"0\d+|\d{16,}").any()
         marks = [] if is_code else [decimal] if decimal else list(_NUMBER)
         readings[name] = [mark for mark in marks if present.str.fullmatch(_NUMBER[mark]).all()]
     settled = {marks[0] for marks in readings.values() if len(marks) == 1}
@@ -186,5 +214,11 @@ def _typed(table: pd.DataFrame, decimal: str | None, usual_decimal: str | None) 
                 )
         text = text.str.replace("[' ,]" if mark == "." else "[' .]", "", regex=True).str.replace(",", ".")
         whole = text.str.fullmatch(r"-?\d+").all() and not text.isna().any()
-        typed[name] = text.astype("int64" if whole else "float64")
+        typed[name] = text if _differ_by_zeros(text) else text.astype("int64" if whole else "float64")
     return pd.DataFrame(typed)
+
+
+def _differ_by_zeros(text: pd.Series) -> bool:
+    """Whether it holds both 1.1 and 1.10, say. As text, they stay two labels and still serve as one number."""
+    spellings = text.dropna().drop_duplicates()
+    return bool(spellings[spellings.str.fullmatch(r"\d+\.\d+")].str.rstrip("0").duplicated().any())
