@@ -63,6 +63,13 @@ def test_the_full_likelihood_reproduces_table_ix():
     assert fit.log_likelihood == pytest.approx(-3304.155, abs=1e-3)
 
 
+def test_policy_steps_leave_a_first_discount_factor_of_zero():
+    model, data = dynamic.BusEngine(90, "estimate"), bus_data(buses(4), increment="increment")
+    nested, iterated = (model.fit(data, method, draws=10) for method in ("mle", "npl"))
+    assert iterated.log_likelihood == pytest.approx(nested.log_likelihood, abs=1e-6)
+    np.testing.assert_allclose(iterated.summary()["estimate"], nested.summary()["estimate"], rtol=1e-4)
+
+
 def test_a_thousand_states_match_ruspy():
     values, data = reference("nfxp_g4_1000_states")["values"], bus_data(buses(4, bin_miles=450), increment="increment")
     model = dynamic.BusEngine(1000, 0.9999, scale=0.00009)

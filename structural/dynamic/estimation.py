@@ -1,7 +1,6 @@
 """Hand a dynamic model to the inference engine: nested fixed point, pseudo-likelihood, or posterior."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from structural.dynamic.first_stage import FirstStage
 from structural.dynamic.objective import Criterion, Given, Objective, constrain
 from structural.dynamic.parameters import SHARES, Layout, Priors, Values, flatten, sample_parameters
 from structural.dynamic.program import ModelData, dynamic_model
-from structural.dynamic.ridge import along_ridge, ceiling, set_apart
+from structural.dynamic.ridge import along_ridge, ceiling, off_the_floor, set_apart
 from structural.dynamic.specification import Tally
 from structural.dynamic.starts import first_point
 from structural.errors import ConvergenceError, DataError, listing, require_count, require_one_of
@@ -32,7 +31,7 @@ from structural.inference.starts import Gaussian
 from structural.inference.svi import fit_svi
 from structural.numerics.compilation import compiled
 from structural.numerics.linear import inverse_root
-from structural.numerics.maximize import maximize
+from structural.numerics.maximize import Maximum, maximize
 from structural.numerics.precision import to_numpy
 from structural.numerics.threads import progress_bar
 from structural.results.result import Finding
@@ -200,7 +199,10 @@ def _take_policy_steps(
 
     Returns the estimates, the steps taken, and how many standard errors one more would move them.
     """
-    climb = functools.partial(maximize, objective.curvature, upper=ceiling(objective))
+
+    def climb(start: np.ndarray) -> Maximum:
+        return maximize(objective.curvature, off_the_floor(objective, start), upper=ceiling(objective))
+
     best, last = climb(point), settings.steps or _MAX_POLICY_STEPS
     with progress_bar("Policy steps", settings.steps, settings.progress) as bar:
         for steps in range(1, last + 1):

@@ -39,6 +39,11 @@ def ceiling(objective: Objective) -> np.ndarray:
     return np.where(_is_discount(objective), logit(1 - _EDGE), np.inf)
 
 
+def off_the_floor(objective: Objective, point: np.ndarray) -> np.ndarray:
+    """A point to climb from. At a discount factor of zero its log-odds have no slope, so a search would stay there."""
+    return np.where(_is_discount(objective) & (point < logit(_EDGE)), 0.0, point)
+
+
 def set_apart(optimum: Optimum) -> Optimum:
     """Curvature says nothing of a discount factor at its ceiling. It gets standard normal draws of its own to bend."""
     if not (top := optimum.maximum.at_bound).any():
