@@ -108,6 +108,20 @@ def test_the_first_stage_f_is_the_squared_robust_t_of_one_instrument():
     np.testing.assert_allclose(LOGIT.fit(market_data(table, instruments=["wage"])).instrument_strength(), expected)
 
 
+def test_intervals_cover_with_a_fixed_effect_for_every_pair_of_rows():
+    covered, market = [], np.arange(150).repeat(2)
+    for rng in np.random.default_rng(0).spawn(100):
+        z, quality = rng.normal(size=(2, 300))
+        price = 5 + z + 0.2 * quality
+        appeal = np.exp(2 - price + 0.3 * quality)
+        table = {"t": market, "p": price, "z": z, "s": appeal / (1 + np.bincount(market, appeal)[market])}
+        data = markets.MarketData(table, market="t", share="s", price="p", instruments=["z"])
+        row = markets.BLP("p", absorb="t").fit(data, draws=4).summary().loc["p"]
+        covered.append([row["lower"] < -1 < row["upper"], abs(row["estimate"] + 1) < 1.96 * row["std_error"]])
+    widened, textbook = np.mean(covered, axis=0)
+    assert textbook < 0.9 < widened
+
+
 def test_two_step_intervals_cover_with_many_instruments_for_the_clusters():
     covered, market = [], np.arange(40).repeat(5)
     for rng in np.random.default_rng(0).spawn(60):

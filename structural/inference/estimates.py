@@ -39,13 +39,17 @@ class Variable:
 @storable
 @dataclass(frozen=True, eq=False)
 class Estimates:
-    """One column per row of the summary. Rows marked `normal` are exactly normal, and get exact intervals."""
+    """One column per row of the summary. Rows marked `normal` are exactly normal, and get exact intervals.
+
+    These rest on `interval_error` if there is one, as when a small sample makes them wider than `std_error` implies.
+    """
 
     variables: tuple[Variable, ...]
     draws: np.ndarray
     estimate: np.ndarray
     std_error: np.ndarray
     normal: np.ndarray
+    interval_error: np.ndarray | None = None
 
     @classmethod
     def from_draws(cls, variables: Sequence[Variable], draws: np.ndarray) -> "Estimates":
@@ -90,7 +94,8 @@ class Estimates:
 
     def summary(self, level: float) -> pd.DataFrame:
         probabilities = tails(level)
-        bounds = self.estimate + ndtri(probabilities)[:, None] * self.std_error
+        error = self.std_error if self.interval_error is None else self.interval_error
+        bounds = self.estimate + ndtri(probabilities)[:, None] * error
         if not self.normal.all():
             draws = self.draws[..., ~self.normal]
             bounds[:, ~self.normal] = quantiles(draws.reshape(-1, draws.shape[2]), probabilities)

@@ -14,6 +14,9 @@ from structural.numerics.memory import require_memory
 from structural.tables.expressions import columns_of
 from structural.tables.formulas import Encoding, Term
 
+# A row that is fitted almost exactly says nothing of its error, however much its residual is scaled up.
+_LEAST_LEFT = 0.1
+
 
 @dataclass(frozen=True)
 class Equation:
@@ -22,6 +25,7 @@ class Equation:
     Attributes:
         terms: With the fixed effects removed.
         basis: An orthonormal basis of the instruments, likewise. Its first columns span the exogenous terms.
+        absorbed: How many parameters the fixed effects take, if none is nested in another.
     """
 
     places: np.ndarray
@@ -29,6 +33,7 @@ class Equation:
     endogenous: np.ndarray
     basis: np.ndarray
     absorb: Absorber
+    absorbed: int
 
     @classmethod
     def of(
@@ -47,7 +52,8 @@ class Equation:
             f"A table of {len(terms):,} terms and {len(instruments):,} instruments",
             "Use absorb= in place of dummies.",
         )
-        absorb = Absorber([data.labels(name, "absorb=")[0] for name in effects])
+        codes = [data.labels(name, "absorb=")[0] for name in effects]
+        absorb, absorbed = Absorber(codes), sum(int(own.max()) for own in codes) + bool(codes)
         names, raw = [term.name for term in terms], term_matrix(terms, encoding, data.frame, data.locate)
         values = _checked(raw, absorb, names, "terms", effects)
         marked = np.array(
@@ -57,12 +63,20 @@ class Equation:
         excluded = [name for name in instruments if ("column", name) not in [term.expression for term in exogenous]]
         raw = np.column_stack([raw[:, ~marked], *map(data.numbers, excluded)])
         whole = _checked(raw, absorb, [*(term.name for term in exogenous), *excluded], "instruments", effects)
-        return cls(places, values, marked, np.linalg.qr(whole)[0], absorb)
+        return cls(places, values, marked, np.linalg.qr(whole)[0], absorb, absorbed)
 
     @property
     def excluded(self) -> np.ndarray:
         """The part of the basis that the exogenous terms do not span."""
         return self.basis[:, (~self.endogenous).sum() :]
+
+    @property
+    def shrinkage(self) -> np.ndarray:
+        """Of each row's error by the fit: evenly by the exogenous terms, and by the instruments as in HC4."""
+        rows, leverage = len(self.basis), (self.excluded**2).sum(axis=1)
+        left = max(1 - (self.absorbed + (~self.endogenous).sum()) / rows, _LEAST_LEFT)
+        power = np.minimum(4, rows * leverage / max(self.excluded.shape[1], 1))
+        return np.sqrt(left * np.maximum((1 - leverage) ** power, _LEAST_LEFT))
 
     def errors(self, outcome: np.ndarray, vector: np.ndarray) -> np.ndarray:
         return self.absorb(outcome) - self.terms @ vector[self.places]

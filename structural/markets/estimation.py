@@ -24,7 +24,7 @@ from structural.markets.gmm import minimise, next_weights
 from structural.markets.moments import Moments
 from structural.markets.outcomes import Inverter
 from structural.markets.starts import starting_points, typical_sizes
-from structural.markets.uncertainty import Linearisation, with_estimated_weights
+from structural.markets.uncertainty import Linearisation, with_estimated_weights, with_leverage
 from structural.numerics.batches import map_draws
 from structural.numerics.compilation import compiled
 from structural.numerics.precision import to_device
@@ -48,7 +48,8 @@ class GMMSettings(Settings):
             the tastes at `start`.
         starts: How many points to search from. Left out, it is 1 with `start=`, and otherwise 4.
         small_sample: Whether errors and the overidentification test allow for the weights having been estimated. Left
-            out, they do with clusters, or with fewer than 50 rows for each moment that is spare.
+            out, they do with clusters, or with fewer than 50 rows for each moment that is spare. Intervals also allow
+            for influential rows, unless it is False, or is left out of a fit with under two steps.
     """
 
     steps: int = 2
@@ -63,6 +64,10 @@ class GMMSettings(Settings):
         require_count("steps", self.steps, 0 if self.method == "gmm" else 1)
         if self.starts is not None:
             require_count("starts", self.starts, 1)
+
+    @property
+    def allows_for_leverage(self) -> bool:
+        return self.steps > 1 if self.small_sample is None else self.small_sample
 
     def is_small_sample(self, moments: Moments) -> bool:
         if self.small_sample is not None:
@@ -89,6 +94,8 @@ def by_moments(
         findings = [*searches, *optimum.findings[-1:]]
         if settings.is_small_sample(moments):
             local = with_estimated_weights(moments, local, settings.steps)
+        if settings.allows_for_leverage:
+            local = with_leverage(moments, local)
         if finer is None:
             return moments, local, findings
         shifts = np.abs(local.sensitivity @ (moments.at(optimum.vector, finer)[0] - local.values)) / local.errors
@@ -99,10 +106,10 @@ def by_moments(
 
 def model_data(moments: Moments, local: Linearisation, priors: Mapping[str, Any]) -> posterior.ModelData:
     """The efficient weights, lowered by one factor if errors that allow for their being estimated are wider."""
-    weights = next_weights(moments, local.optimum.vector)
+    weights = next_weights(moments, local.optimum.vector, local.hidden)
     if local.corrected is not None:
         implied = np.linalg.norm(least_squares(weights @ local.jacobian, np.eye(len(weights))), axis=1)
-        weights = weights / max(1.0, np.sqrt(np.mean((local.errors / implied) ** 2)))
+        weights = weights / max(1.0, np.sqrt(np.mean(np.diag(local.widened) / implied**2)))
     return posterior.prepare(moments, weights, priors)
 
 

@@ -140,8 +140,8 @@ def minimise(moments: Moments, starts: list[np.ndarray], steps: int, max_steps: 
     return Optimum(vector, weights, float(found[:, 0] @ found[:, 0]), tuple(findings), previous)
 
 
-def next_weights(moments: Moments, vector: np.ndarray) -> np.ndarray:
-    if (weights := moments.efficient_weights(moments.covariance(vector))) is None:
+def next_weights(moments: Moments, vector: np.ndarray, hidden: np.ndarray | None = None) -> np.ndarray:
+    if (weights := moments.efficient_weights(moments.covariance(vector) + (0 if hidden is None else hidden))) is None:
         units = "rows" if moments.clusters is None else f"clusters of {moments.data.cluster!r}"
         raise DataError(
             f"The covariance of the {moments.count} moments over {moments.groups:,} {units} is singular, so it cannot "

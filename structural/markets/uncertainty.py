@@ -21,11 +21,16 @@ from structural.results.result import Finding
 _SMALLEST_SPREAD = 0.02
 # A spread within this many of its errors of zero has a variance within two of its own.
 _NEAR_ZERO = 4.0
+# Intervals stay the textbook ones unless leverage widens one of them by this factor.
+_NOTICEABLE = 1.04
 
 
 @dataclass(frozen=True)
 class Linearisation:
-    """The estimator near its estimate. `sensitivity` turns a change in the moments into minus the change in it."""
+    """The estimator near its estimate. `sensitivity` turns a change in the moments into minus the change in it.
+
+    `hidden` is the part of the moments' covariance that the residuals do not show, where that matters.
+    """
 
     optimum: Optimum
     lifted: np.ndarray
@@ -34,6 +39,7 @@ class Linearisation:
     moment_covariance: np.ndarray
     sensitivity: np.ndarray
     corrected: np.ndarray | None = None
+    hidden: np.ndarray | None = None
 
     @classmethod
     def of(cls, moments: Moments, optimum: Optimum) -> "Linearisation":
@@ -63,6 +69,22 @@ class Linearisation:
     @property
     def errors(self) -> np.ndarray:
         return np.sqrt(np.diag(self.covariance))
+
+    @property
+    def widened(self) -> np.ndarray:
+        """The covariance behind draws and intervals."""
+        return self.covariance + (0.0 if self.hidden is None else self.sensitivity @ self.hidden @ self.sensitivity.T)
+
+
+def with_leverage(moments: Moments, local: Linearisation) -> Linearisation:
+    """Residuals are smaller than errors, above all in the few rows whose extreme instruments reveal a taste's spread,
+    and when fixed effects are many (Cribari-Neto 2004)."""
+    if moments.clusters is not None:
+        return local
+    sides = list(zip(moments.equations, moments.errors(local.optimum.vector), strict=True))
+    parts = np.hstack([own.basis * (error * np.sqrt(own.shrinkage**-2 - 1))[:, None] for own, error in sides])
+    wider = dataclasses.replace(local, hidden=np.pad(parts.T @ parts, (0, moments.surveyed.size)))
+    return wider if (np.diag(wider.widened) > (_NOTICEABLE * local.errors) ** 2).any() else local
 
 
 def with_estimated_weights(moments: Moments, local: Linearisation, steps: int) -> Linearisation:
@@ -111,13 +133,22 @@ def asymptotic_estimates(
     if near.any():
         draws = _draws_by_variance(layout, local, near, count, rng)
     else:
-        draws = asymptotic_draws(point, covariance, count, rng, layout.upper)
+        draws = asymptotic_draws(point, local.widened, count, rng, layout.upper)
     draws = draws.reshape(settings.chains, settings.kept, -1)
     at_bound = point >= layout.upper
     estimates = Estimates.from_optimum(
         layout.variables, layout.report, point, covariance, draws, on_boundary=bool(at_bound.any())
     )
     findings = []
+    if local.hidden is not None:
+        widening = np.sqrt(np.diag(local.widened)) / local.errors
+        estimates = dataclasses.replace(estimates, interval_error=estimates.draws.std(axis=(0, 1), ddof=1))
+        findings.append(
+            Finding(
+                f"Intervals and draws are up to {widening.max() - 1:.0%} wider than std_error implies "
+                f"({layout.names[widening.argmax()]!r}), to allow for influential rows and for the terms fitted."
+            )
+        )
     if near.any():
         # Delta-method errors of a spread grow without limit as it nears zero.
         vanishing = sds[distance < 1]
@@ -148,7 +179,7 @@ def _draws_by_variance(
         -(factor @ factor.T)[rows, columns][changed],
         0.0,
     )
-    draws = asymptotic_draws(centre, slopes @ local.covariance @ slopes.T, count, rng, upper)
+    draws = asymptotic_draws(centre, slopes @ local.widened @ slopes.T, count, rng, upper)
     signs = np.where(np.diag(factor) < 0, -1.0, 1.0)
     if not layout.correlated:
         draws[:, places] = signs[near] * np.sqrt(-draws[:, places])
