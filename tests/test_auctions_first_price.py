@@ -253,7 +253,7 @@ def test_a_prior_can_be_replaced_and_the_model_is_plain_numpyro(table):
     sites = {"level": np.ones((1, 1)), "log_spread": np.zeros((1, 1)), "tails": np.zeros((1, 2))}
     with jax.enable_x64(True):
         density = log_density(
-            model.numpyro_model, (model.numpyro_data(bid_data(table)),), {}, sites | {"shape": np.zeros((1, 28))}
+            model.numpyro_model, (model.prepare(bid_data(table)),), {}, sites | {"shape": np.zeros((1, 28))}
         )[0]
     assert np.isfinite(density)
     with pytest.raises(DataError, match="Did you mean 'shape'"):

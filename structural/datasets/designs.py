@@ -21,7 +21,7 @@ def simulate_confounding(
     """
     require_one_of("design", design, ("linear", "nonlinear"))
     require_count("covariates", covariates, 4)
-    generator = _generator(rows, covariates, seed)
+    generator = checked_generator(rows, covariates, seed)
     x = generator.standard_normal((rows, covariates))
     if design == "linear":
         index = baseline = x @ (1 / np.arange(1, covariates + 1) ** 2)
@@ -43,7 +43,7 @@ def simulate_airline(rows: int = 5000, *, confounding: float = 0.5, test: bool =
     """
     if not -1 <= confounding <= 1:
         raise DataError(f"confounding= is a correlation, between -1 and 1, not {confounding!r}.")
-    generator = _generator(rows, 6, seed)
+    generator = checked_generator(rows, 6, seed)
     time, kind = generator.uniform(0, 10, rows), generator.integers(1, 8, rows)
     fuel, shock, noise = generator.standard_normal((3, rows))
     season = 2 * ((time - 5) ** 4 / 600 + np.exp(-4 * (time - 5) ** 2) + time / 10 - 2)
@@ -64,7 +64,7 @@ def simulate_ad_positions(
     """
     require_count("tests", tests, 2)
     require_count("advertisers", advertisers, 1)
-    generator = _generator(rows, 10, seed)
+    generator = checked_generator(rows, 10, seed)
     advertiser, test = generator.integers(advertisers, size=rows), generator.integers(tests, size=rows)
     brand, suits = generator.random(rows) < 0.3, generator.uniform(-1, 1, rows)
     quality = generator.uniform(-1, 1, advertisers)[advertiser]
@@ -77,7 +77,7 @@ def simulate_ad_positions(
     return pd.DataFrame(columns | {"position": pd.Categorical(place + 1), "click": clicks, "truth": truth})
 
 
-def _generator(rows: int, columns: int, seed: int) -> np.random.Generator:
+def checked_generator(rows: int, columns: int, seed: int) -> np.random.Generator:
     require_count("rows", rows, 1)
     require_count("seed", seed, 0)
     require_memory(3 * rows * columns, f"A table of {rows:,} rows", "Simulate fewer.")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pandas as pd
 
-from structural.datasets.designs import _generator
+from structural.datasets.designs import checked_generator
 from structural.errors import DataError, require_count, require_one_of
 
 
@@ -16,7 +16,7 @@ def simulate_cutoff(rows: int = 2000, *, design: str = "sharp", seed: int = 0) -
     the cutoff raises take-up from 20% to 80%; in the `"kink"` design `w` is a dose whose slope rises by 4.
     """
     require_one_of("design", design, ("sharp", "fuzzy", "kink"))
-    generator = _generator(rows, 6, seed)
+    generator = checked_generator(rows, 6, seed)
     x, reluctance = 2 * generator.beta(2, 2.5, rows) - 1, generator.random(rows)
     z, noise = generator.standard_normal((2, rows))
     w = {"sharp": x >= 0, "fuzzy": reluctance < 0.2 + 0.6 * (x >= 0), "kink": 4 * np.maximum(x, 0)}[design] * 1.0
@@ -47,7 +47,7 @@ def simulate_rollout(
     for count in cohorts.values():
         require_count("cohorts", count, 0)
     units = sum(cohorts.values())
-    generator = _generator(units * periods, 6, seed)
+    generator = checked_generator(units * periods, 6, seed)
     first, time = (
         np.repeat([int(start) for start in cohorts], list(cohorts.values()))[:, None],
         np.arange(1, periods + 1),
@@ -79,7 +79,7 @@ def simulate_factor_panel(
     """
     for name, count in {"units": units, "periods": periods, "treated": treated, "start": start}.items():
         require_count(name, count, 1)
-    generator = _generator(units * periods, 4, seed)
+    generator = checked_generator(units * periods, 4, seed)
     time, chosen = np.arange(1, periods + 1), np.arange(units)[:, None] < treated
     factors = np.array([4 * time / periods, np.sin(time / 2), np.cos(time / 5)])
     loadings = generator.standard_normal((units, 3)) + shift * chosen * np.array([1, 0, 0])
@@ -94,7 +94,7 @@ def simulate_graph(variables: int = 8, rows: int = 2000, *, links: float = 2.0, 
     A variable has `links` links on average, and is caused only by those with lower numbers.
     """
     require_count("variables", variables, 2)
-    generator = _generator(rows + variables, variables, seed)
+    generator = checked_generator(rows + variables, variables, seed)
     shape, names = (variables, variables), [f"v{place}" for place in range(variables)]
     arrows = np.triu(generator.random(shape) < links / (variables - 1), 1)
     slopes = arrows * generator.uniform(0.4, 0.8, shape) * generator.choice([-1, 1], shape)

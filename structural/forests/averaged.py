@@ -43,8 +43,8 @@ class AveragedFit(ForestFit):
     def predict(
         self,
         new: Any = None,
-        *,
         level: float = 0.95,
+        *,
         linear: bool | Sequence[str] = False,
         penalty: float | None = None,
         progress: bool = True,

@@ -79,7 +79,7 @@ class ForestFit(Result):
     def covariates(self) -> list[str]:
         return list(self.sample.covariates.names)
 
-    def predict(self, new: Any = None, *, level: float = 0.95, progress: bool = True) -> pd.DataFrame:
+    def predict(self, new: Any = None, level: float = 0.95, *, progress: bool = True) -> pd.DataFrame:
         """A row for each of `new`: `estimate`, `std_error`, `lower` and `upper`. Without `new`, out of bag.
 
         With several outputs (arms, classes, quantiles, parameters), each of the four has a column for each output.

@@ -34,7 +34,7 @@ class QuantileFit(ForestFit):
         return self.quantiles
 
     def predict(
-        self, new: Any = None, *, quantiles: Any = None, level: float = 0.95, progress: bool = True
+        self, new: Any = None, level: float = 0.95, *, quantiles: Any = None, progress: bool = True
     ) -> pd.DataFrame:
         """A row for each of `new`: `estimate`, `std_error`, `lower` and `upper`. Without `new`, out of bag.
 

@@ -98,12 +98,12 @@ class BLPFit(Fit):
         errors = zip(("quality", "cost"), moments.errors(self.point), strict=False)
         return self.data.by_row({"mean_utility": utility, **dict(errors)})
 
-    def predict(self, table: Any = None, *, draws: int = 200) -> Table:
-        """The share of each row of `table`: the fitted table with other prices or features, or with rows left out.
+    def predict(self, data: Any = None, *, draws: int = 200) -> Table:
+        """The share of each row of `data`: the fitted table with other prices or features, or with rows left out.
 
         Each row keeps the unobserved quality of its market and item. For new items, see `cf.Introduce`.
         """
-        table = table.table if isinstance(table, MarketData) else self.data.table if table is None else as_frame(table)
+        table = data.table if isinstance(data, MarketData) else self.data.table if data is None else as_frame(data)
         if self.data.item is None:
             raise DataError("Predictions match rows by market and item. Name the items with item= in MarketData.")
         roles: dict[str, Any] = {role: getattr(self.data, role) for role in ("market", "item", "share", "price")}

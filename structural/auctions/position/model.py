@@ -59,11 +59,11 @@ class PositionAuction:
 
     @property
     def numpyro_model(self) -> Callable[[Any], None]:
-        """The NumPyro function, to be called with `numpyro_data(data)`."""
+        """The NumPyro function, to be called with `prepare(data)`."""
         return position_model
 
     @in_float64
-    def numpyro_data(self, data: SearchLog) -> dict[str, Any]:
+    def prepare(self, data: SearchLog) -> dict[str, Any]:
         """The arrays and priors that `numpyro_model` reads."""
         return model_data(gather(_checked(data), self)[0], self.priors or {})
 

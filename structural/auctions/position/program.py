@@ -23,7 +23,7 @@ SITES = ("entry", "score", "score_sd", "query_variance", "clickability", "positi
 
 
 def position_model(data: Mapping[str, Any]) -> None:
-    """The NumPyro function. `data` comes from `PositionAuction.numpyro_data`."""
+    """The NumPyro function. `data` comes from `PositionAuction.prepare`."""
     advertisers, slots, _ = data["shown"].shape
     sizes = dict(zip(SITES, (advertisers,) * 3 + (1, advertisers, slots - 1, 1), strict=True))
     sites = {

@@ -60,11 +60,11 @@ class FirstPrice:
 
     @property
     def numpyro_model(self) -> Callable[[Any], None]:
-        """The NumPyro function, to be called with `numpyro_data(data)`."""
+        """The NumPyro function, to be called with `prepare(data)`."""
         return first_price_model
 
     @in_float64
-    def numpyro_data(self, data: BidData) -> dict[str, Any]:
+    def prepare(self, data: BidData) -> dict[str, Any]:
         """The arrays and priors that `numpyro_model` reads."""
         return Estimation(self, _checked(data), "mcmc", 0, np.random.default_rng(0)).pilot().data
 

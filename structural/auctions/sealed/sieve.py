@@ -65,7 +65,7 @@ def value_curve(sites: Mapping[str, Any], data: Mapping[str, Any], xp: Any) -> A
 
 
 def first_price_model(data: Mapping[str, Any]) -> None:
-    """The NumPyro function. `data` comes from `FirstPrice.numpyro_data`."""
+    """The NumPyro function. `data` comes from `FirstPrice.prepare`."""
     shapes = site_shapes(len(data["groups"]), len(data["group"]))
     sites = {
         name: numpyro.sample(name, data["priors"][name].expand(shape).to_event(2)) for name, shape in shapes.items()

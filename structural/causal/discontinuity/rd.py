@@ -24,7 +24,7 @@ _ROWS = ("effect", "reduced_form", "first_stage")
 
 
 def rd(
-    table: Any,
+    data: Any,
     *,
     outcome: str,
     running: str,
@@ -47,7 +47,7 @@ def rd(
     """The effect at a cutoff: the outcome just above it, less the outcome just below.
 
     Args:
-        table: A pandas or polars data frame.
+        data: A pandas or polars data frame.
         outcome: The outcome's column.
         running: The column that decides treatment. Rows at the cutoff count as above it.
         cutoff: Where treatment changes.
@@ -74,7 +74,7 @@ def rd(
     require_one_of("kernel", kernel, KERNELS)
     require_one_of("covariance", covariance, ("neighbours", "hc0", "hc1"))
     roles = {"outcome": outcome, "treatment": treatment, "covariates": covariates, "cluster": cluster, "weight": weight}
-    split = split_at_cutoff(table, running, cutoff, roles | {"control": control}, missing, kernel, covariance)
+    split = split_at_cutoff(data, running, cutoff, roles | {"control": control}, missing, kernel, covariance)
     sides = split.sides
     widths, bias_widths = _bandwidths(sides, bandwidth, bias_bandwidth, order, derivative)
     pairs = [(side, side.fit(width, order)) for side, width in zip(sides, widths, strict=True)]

@@ -27,7 +27,7 @@ _CONFLICT_SHARE = 0.25
 
 
 def discover(
-    table: Any,
+    data: Any,
     *,
     columns: Any = None,
     alpha: float = 0.05,
@@ -42,7 +42,7 @@ def discover(
     """The causal graphs that fit the data's conditional independences, by the PC algorithm with Fisher's z test.
 
     Args:
-        table: A pandas or polars data frame of independent rows.
+        data: A pandas or polars data frame of independent rows.
         columns: The variables; by default every column. They are numbers, or have two labels.
         alpha: The size of each test. A smaller one gives fewer links.
         tiers: Lists of columns, earliest first. Nothing causes a column of an earlier tier.
@@ -57,7 +57,7 @@ def discover(
         raise DataError(f"alpha= is a probability between 0 and 1, such as 0.05, not {alpha!r}.")
     for name, value in {"max_conditioning": max_conditioning or 0, "resamples": resamples, "seed": seed}.items():
         require_count(name, value, 0)
-    names, values, findings = _read(table, columns, missing)
+    names, values, findings = _read(data, columns, missing)
     deepest = min(len(values) - 4, len(names) if max_conditioning is None else max_conditioning)
     search = _Search(Knowledge.of(names, tiers, required, forbidden), float(alpha), deepest)
     correlation = _correlation(values)

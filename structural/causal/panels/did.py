@@ -20,7 +20,7 @@ _UNUSED_SHARE = 0.05
 
 
 def did(
-    table: Any,
+    data: Any,
     *,
     outcome: str,
     unit: str,
@@ -40,7 +40,7 @@ def did(
     """The average effect on the treated, from each cohort's change against that of untreated units.
 
     Args:
-        table: A pandas or polars data frame, with a row for each unit and period.
+        data: A pandas or polars data frame, with a row for each unit and period.
         outcome: The outcome's column.
         unit: The column of units.
         period: The column of periods: numbers, dates or pandas periods.
@@ -64,13 +64,15 @@ def did(
     require_count("seed", seed, 0)
     keys = {"outcome": outcome, "unit": unit, "period": period, "first_treated": first_treated}
     roles = {"covariates": covariates, "cluster": cluster, "weight": weight}
-    data = read_adoption(table, keys, roles, anticipation, missing)
-    plan = Plan(controls == "not_yet" or data.first[-1] < data.never, base_period == "varying", anticipation, method)
-    cells, notes = plan.cells(data), Notes()
-    _require_room(data, cells)
-    totals = Aggregator(data, plan, cells, small_sample, seed)
+    adoption = read_adoption(data, keys, roles, anticipation, missing)
+    plan = Plan(
+        controls == "not_yet" or adoption.first[-1] < adoption.never, base_period == "varying", anticipation, method
+    )
+    cells, notes = plan.cells(adoption), Notes()
+    _require_room(adoption, cells)
+    totals = Aggregator(adoption, plan, cells, small_sample, seed)
     with progress_bar("Comparing cohorts", len(cells)) as bar:
-        for estimated in plan.estimate(data, cells, notes):
+        for estimated in plan.estimate(adoption, cells, notes):
             totals.add(*estimated)
             bar.update()
     if not totals.cohorts:
@@ -80,13 +82,17 @@ def did(
         )
     overall, paths = totals.overall(), totals.paths()
     p_value, test = totals.pre_trend(paths[0])
-    findings = [_trend_finding(p_value, test), *_sample_findings(data, overall, controls), *_note_findings(notes, plan)]
+    findings = [
+        _trend_finding(p_value, test),
+        *_sample_findings(adoption, overall, controls),
+        *_note_findings(notes, plan),
+    ]
     fit = DiDEstimate(
         description=f"Difference-in-differences against the {'not yet' if plan.not_yet else 'never'} treated",
         **row_fields({"att": overall}),
-        observations=int(data.present.sum()),
-        findings=(*findings, *_unused_findings(data, anticipation), *data.findings),
-        assumptions=_assumptions(bool(data.feature_names), anticipation),
+        observations=int(adoption.present.sum()),
+        findings=(*findings, *_unused_findings(adoption, anticipation), *adoption.findings),
+        assumptions=_assumptions(bool(adoption.feature_names), anticipation),
         paths=paths,
         cells=totals.table(),
         pre_trend_p_value=p_value,

@@ -18,7 +18,7 @@ _PATH = 0.7 ** np.arange(24)
 
 
 def matrix_completion(
-    table: Any,
+    data: Any,
     *,
     outcome: str,
     unit: str,
@@ -44,7 +44,7 @@ def matrix_completion(
     check_options(inference, ("bootstrap",), replications, seed)
     if penalty is not None and not (isinstance(penalty, Real) and 0 < penalty < np.inf):
         raise DataError(f"penalty= is a positive number, or None for cross-validation, not {penalty!r}.")
-    case = read_case(table, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, None)
+    case = read_case(data, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, None)
     kind = choose_inference(case, inference, "bootstrap")
     chosen = _cross_validate(case, debias, seed) if penalty is None else float(penalty)
 

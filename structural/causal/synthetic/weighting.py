@@ -15,7 +15,7 @@ _JACKKNIFE_DONORS = 10
 
 
 def synthetic_control(
-    table: Any,
+    data: Any,
     *,
     outcome: str,
     unit: str,
@@ -34,7 +34,7 @@ def synthetic_control(
     """The mean gap, from `start` on, between the treated and the mix of donors that tracked them best before.
 
     Args:
-        table: A pandas or polars data frame, with a row for each unit and period.
+        data: A pandas or polars data frame, with a row for each unit and period.
         outcome: The outcome's column.
         unit: The column of units.
         period: The column of periods: numbers, dates or pandas periods.
@@ -51,7 +51,7 @@ def synthetic_control(
         seed: For resamples, and for placebos when not all are used.
     """
     check_options(inference, ("bootstrap",), replications, seed)
-    case = read_case(table, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, str(missing))
+    case = read_case(data, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, str(missing))
     kind = choose_inference(case, inference, "bootstrap")
     tracked = case.values[:, earlier_periods(fit_periods, case, "fit_periods=")]
     matched = None if predictors is None else Predictors.of(case, predictors, importance)
@@ -66,7 +66,7 @@ def synthetic_control(
 
 
 def synthetic_did(
-    table: Any,
+    data: Any,
     *,
     outcome: str,
     unit: str,
@@ -85,7 +85,7 @@ def synthetic_did(
     `synthetic_control`. `inference` may also be `"jackknife"`, which `"auto"` prefers from ten donors on.
     """
     check_options(inference, ("bootstrap", "jackknife"), replications, seed)
-    case = read_case(table, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, str(missing))
+    case = read_case(data, {"outcome": outcome, "unit": unit, "period": period}, treated, start, donors, str(missing))
     kind = choose_inference(
         case, inference, "jackknife" if len(case.actual.donors) >= _JACKKNIFE_DONORS else "bootstrap"
     )
