@@ -19,7 +19,7 @@ from structural.causal.samples import dropped_rows
 from structural.errors import DataError
 from structural.results.result import Finding
 from structural.scores import Average, Score
-from structural.tables.sample import Treatment
+from structural.tables.treatment import Treatment
 
 _MONOTONE = "The instruments move everyone's treatment the same way, if at all."
 _REMEDY = "Keep only rows for which the instrument could have gone either way, or leave out covariates that encode it."

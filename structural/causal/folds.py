@@ -5,7 +5,8 @@ import pandas as pd
 
 from structural.causal.labels import for_learning
 from structural.errors import DataError
-from structural.tables.sample import Sample, column_names, read_clusters
+from structural.tables.columns import column_names, read_clusters
+from structural.tables.sample import Sample
 
 
 def content_order(sample: Sample) -> np.ndarray:

@@ -14,7 +14,8 @@ from structural.forests.regression import LocalRegression
 from structural.results.result import Finding
 from structural.scores import Score
 from structural.storable import storable
-from structural.tables.sample import Sample, Treatment
+from structural.tables.sample import Sample
+from structural.tables.treatment import Treatment
 
 
 def effect_regression(

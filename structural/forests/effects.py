@@ -21,7 +21,7 @@ from structural.results.estimate import Estimate
 from structural.results.result import Diagnostics, Finding
 from structural.scores import Average, Score
 from structural.tables.frames import position
-from structural.tables.sample import Treatment
+from structural.tables.treatment import Treatment
 
 _FEW_ROWS = 10
 DESCRIPTIONS = scores.ESTIMANDS | {"late": "Average effect on compliers"}

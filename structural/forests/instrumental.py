@@ -14,7 +14,7 @@ from structural.forests.regression import LocalRegression
 from structural.results.result import Finding
 from structural.scores import Score
 from structural.storable import storable
-from structural.tables.sample import Treatment
+from structural.tables.treatment import Treatment
 
 _REMEDY = "Ask for estimand='overlap', which discounts such rows, or keep only the others."
 

@@ -16,8 +16,8 @@ from structural.forests.rules import QuantileRule
 from structural.forests.settings import Forest
 from structural.forests.training import Training
 from structural.storable import NOT_STORED, storable
+from structural.tables.columns import column_names, read_numbers
 from structural.tables.frames import as_frame, column_name, position
-from structural.tables.sample import column_names, read_numbers
 from structural.tables.values import as_labels, row_locator
 
 _MOST_CLASSES = 100

@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from structural.errors import DataError, suggestion
+from structural.tables.columns import read_numbers
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame, match
-from structural.tables.sample import Covariates, Sample, read_numbers
+from structural.tables.sample import Sample
 from structural.tables.values import as_flags, as_labels, row_locator
 
 _MOST_GROUPS = 100

@@ -22,7 +22,8 @@ from structural.forests.tuning import Tuner
 from structural.results.result import Finding
 from structural.tables import logs
 from structural.tables.frames import as_frame
-from structural.tables.sample import Sample, Treatment, read_sample
+from structural.tables.sample import Sample, read_sample
+from structural.tables.treatment import Treatment
 
 Fit = TypeVar("Fit", bound=ForestFit)
 _FEWEST_CLUSTERS, _FEW_CLUSTERS, _FEW_TREES = 6, 30, 100

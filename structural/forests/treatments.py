@@ -17,8 +17,10 @@ from structural.forests.settings import Forest
 from structural.forests.training import Training
 from structural.results.result import Finding
 from structural.storable import storable
+from structural.tables.columns import read_numbers
 from structural.tables.frames import as_frame, column_name, position
-from structural.tables.sample import Sample, Treatment, read_numbers
+from structural.tables.sample import Sample
+from structural.tables.treatment import Treatment
 from structural.tables.values import row_locator
 
 _MOST_ARMS = 20

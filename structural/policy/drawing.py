@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from structural.policy.questions import Branch
 from structural.results import plots
-from structural.tables.sample import Covariates
+from structural.tables.covariates import Covariates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

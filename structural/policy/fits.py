@@ -16,8 +16,8 @@ from structural.results.result import Finding, Result
 from structural.scores import Score, average
 from structural.storable import storable
 from structural.tables import sample
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame
-from structural.tables.sample import Covariates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

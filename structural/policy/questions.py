@@ -7,7 +7,7 @@ import numpy as np
 
 from structural.errors import show
 from structural.storable import storable
-from structural.tables.sample import Covariates
+from structural.tables.covariates import Covariates
 
 
 @storable

@@ -17,8 +17,9 @@ from structural.policy.search import Search
 from structural.policy.subsets import Cut, Subset, Tree
 from structural.results.result import Finding
 from structural.storable import storable
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame, position
-from structural.tables.sample import Covariates, usual_control
+from structural.tables.treatment import usual_control
 
 # Measured on one core, with scores that are mostly noise.
 _SECONDS_PER_STEP, _SECONDS_PER_CELL, _BOUNDS_PER_ROOT_ROW = 1e-9, 3e-8, 6.0

@@ -11,8 +11,8 @@ import pandas as pd
 from pandas.api import types
 
 from structural.errors import DataError, listing
+from structural.tables.columns import read_numbers
 from structural.tables.frames import column_name, match, position
-from structural.tables.sample import read_numbers
 from structural.tables.values import as_labels, row_locator
 
 DECISION, ARM, REWARD, PROPENSITY = "decision", "arm", "reward", "propensity"

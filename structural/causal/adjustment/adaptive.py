@@ -14,8 +14,10 @@ from structural.scores import ESTIMANDS, logged
 from structural.scores.logged_estimate import LoggedEstimate
 from structural.storable import storable
 from structural.tables import logs
+from structural.tables.columns import column_names
 from structural.tables.frames import as_frame, position
-from structural.tables.sample import column_names, read_sample, usual_control
+from structural.tables.sample import read_sample
+from structural.tables.treatment import usual_control
 
 
 @storable

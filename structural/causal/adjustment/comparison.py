@@ -17,7 +17,8 @@ from structural.results.result import Finding
 from structural.scores import ESTIMANDS, Average
 from structural.tables import logs
 from structural.tables.frames import as_frame
-from structural.tables.sample import Sample, Treatment, read_sample
+from structural.tables.sample import Sample, read_sample
+from structural.tables.treatment import Treatment
 
 _FEWEST_ROWS, _FEW_UNITS = 5, 10
 UNCONFOUNDED = "Given the covariates, the treatment is as good as random, and it does not affect them."

@@ -17,8 +17,8 @@ from structural.numerics.threads import progress_bar
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
 from structural.scores import ESTIMANDS, Average, Score
+from structural.tables.columns import column_names, read_numbers
 from structural.tables.frames import position
-from structural.tables.sample import column_names, read_numbers
 
 
 class Split(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from structural.storable import storable
-from structural.tables.sample import Treatment
+from structural.tables.treatment import Treatment
 
 _BUMPS, _BUMP_HEIGHT = 7, 0.5
 _STEP = 1e-5

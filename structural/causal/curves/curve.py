@@ -17,8 +17,10 @@ from structural.results.estimate import Estimate, critical_value
 from structural.results.intervals import COLUMNS, tails
 from structural.results.result import Finding, Result
 from structural.results.sentences import interval_words, rounded
+from structural.tables.columns import read_numbers
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame, column_name, position
-from structural.tables.sample import Covariates, Sample, read_numbers
+from structural.tables.sample import Sample
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

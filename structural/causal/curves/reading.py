@@ -7,7 +7,8 @@ import numpy as np
 from structural.causal.samples import dropped_rows, require_varying_outcome
 from structural.errors import DataError, require_one_of
 from structural.results.result import Finding
-from structural.tables.sample import Sample, Treatment, read_sample
+from structural.tables.sample import Sample, read_sample
+from structural.tables.treatment import Treatment
 
 
 def read_instrumented(

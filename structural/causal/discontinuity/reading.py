@@ -11,8 +11,9 @@ from structural.causal.learners import indicator_matrix
 from structural.causal.samples import require_varying_outcome
 from structural.errors import DataError
 from structural.results.result import Finding
+from structural.tables.columns import column_names, read_numbers
 from structural.tables.frames import as_frame
-from structural.tables.sample import column_names, read_numbers, read_sample
+from structural.tables.sample import read_sample
 
 
 class Split(NamedTuple):

@@ -18,8 +18,9 @@ from structural.numerics.linear import dependent_columns
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import progress_bar
 from structural.results.result import Finding
+from structural.tables.columns import column_names
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame
-from structural.tables.sample import Covariates, column_names
 
 _LEAST_ROWS = 10
 _SKEWED = 2.0

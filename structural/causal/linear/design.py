@@ -12,10 +12,10 @@ from structural.causal.linear.formula import Equation, term_text
 from structural.errors import DataError, listing, require_one_of
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
+from structural.tables.columns import column_names, read_weights
 from structural.tables.expressions import columns_of
 from structural.tables.formulas import Binder, ParsedTerm, Term, refuse_term, term_values
 from structural.tables.frames import as_frame, column_name, match
-from structural.tables.sample import column_names, read_weights
 from structural.tables.values import as_labels, is_categorical, row_locator
 
 # An instrument with more categories than this is handled through its codes, and never written out as columns.

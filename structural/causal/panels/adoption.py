@@ -15,8 +15,9 @@ from structural.causal.samples import require_varying_outcome
 from structural.errors import DataError, listing
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
+from structural.tables.columns import column_names
 from structural.tables.frames import as_frame
-from structural.tables.sample import Sample, column_names, read_sample
+from structural.tables.sample import Sample, read_sample
 from structural.tables.values import as_labels, row_locator
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from structural.causal.panels.periods import plain, read_periods
 from structural.errors import DataError, listing, show
 from structural.numerics.memory import require_memory
-from structural.tables.sample import column_names
+from structural.tables.columns import column_names
 from structural.tables.values import as_labels, row_locator
 
 

@@ -13,8 +13,8 @@ from structural.causal.panels.panel import Panel, single_columns
 from structural.causal.panels.periods import is_never, plain
 from structural.errors import DataError, listing, require_one_of
 from structural.results.result import Finding
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame, position
-from structural.tables.sample import Covariates
 
 _LEAST_DONORS = 3
 _LEAST_BEFORE = 2

@@ -15,7 +15,7 @@ from structural.causal.panels.periods import plain
 from structural.causal.synthetic.case import Assignment, Case, read_grid
 from structural.errors import DataError, listing, require_one_of
 from structural.numerics.simplex import corner_weights, simplex_weights
-from structural.tables.sample import column_names
+from structural.tables.columns import column_names
 
 _LOG_RANGE = 9.0
 _MOST_STARTS = 12
