@@ -61,12 +61,22 @@ def compiled(
     A `scalar` program compiles sooner, and suits short arrays and loops that vector instructions would not help.
     It runs on the CPU, unless it is kept `beside` another, or a GPU would repay about this many `calls`.
     """
-    leaves, structure = jax.tree.flatten(arguments)
-    shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", None) or np.result_type(leaf)) for leaf in leaves)
-    call, accelerator = _Call(function, static, structure, shapes), None if beside is None else beside.accelerator
-    if calls and (found := devices.accelerator()) and (devices.is_insisted_on() or _repays(call, calls, found)):
-        accelerator = found
-    return _compile(call, scalar, accelerator)
+    chosen = accelerator_for(function, static, *arguments, calls=calls) or (beside and beside.accelerator)
+    return _compile(_Call.of(function, static, arguments), scalar, chosen)
+
+
+def accelerator_for(function: Callable[..., Any], static: Hashable, *arguments: Any, calls: float) -> Any:
+    """The GPU, if it would repay this many calls.
+
+    That is judged from the shapes alone, never from a timing, so that a seed gives the same answer every time.
+    """
+    if not calls or (found := devices.accelerator()) is None:
+        return None
+    if devices.is_insisted_on():
+        return found
+    call = _Call.of(function, static, arguments)
+    is_long = devices.is_long(calls * devices.Work.of(_trace(call, None).jaxpr).elements)
+    return found if is_long and devices.suits(found, devices.Work.of(_trace(call, found).jaxpr)) else None
 
 
 class _Call(NamedTuple):
@@ -75,11 +85,11 @@ class _Call(NamedTuple):
     structure: Any
     shapes: tuple[Any, ...]
 
-
-def _repays(call: _Call, calls: float, accelerator: Any) -> bool:
-    """Judged from the shapes alone, never from a timing, so that a seed gives the same answer every time."""
-    is_long = devices.is_long(calls * devices.Work.of(_trace(call, None).jaxpr).elements)
-    return is_long and devices.suits(accelerator, devices.Work.of(_trace(call, accelerator).jaxpr))
+    @classmethod
+    def of(cls, function: Callable[..., Any], static: Hashable, arguments: Any) -> "_Call":
+        leaves, structure = jax.tree.flatten(arguments)
+        shapes = tuple((np.shape(leaf), getattr(leaf, "dtype", None) or np.result_type(leaf)) for leaf in leaves)
+        return cls(function, static, structure, shapes)
 
 
 @functools.lru_cache(maxsize=128)

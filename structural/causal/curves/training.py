@@ -11,10 +11,13 @@ import optax
 
 from structural.causal.curves.network import Encoder, Weights
 from structural.errors import ConvergenceError
-from structural.numerics.compilation import compiled
+from structural.numerics.compilation import accelerator_for, compiled
+from structural.numerics.devices import map_rows
 from structural.numerics.threads import map_threads, progress_bar
 
 _ROUND_STEPS, _PATIENCE = 100, 6
+# Training lasts about this many times the rounds that it waits for an improvement.
+_USUAL_PATIENCES = 4
 _SMOOTHING = 0.01
 _MOST_VALIDATION_ROWS = 8192
 
@@ -65,7 +68,7 @@ class Trained(NamedTuple):
     stopped_early: bool
 
 
-def _round(recipe: Recipe, state: Any, data: Any, batches: Any, validation: Any, seed: Any) -> tuple[Any, Any]:
+def _round(recipe: Recipe, state: Any, data: Any, validation: Any, batches: Any, seed: Any) -> tuple[Any, Any]:
     """A run of steps, then the held-out loss of the running average of the weights, which is far steadier."""
 
     def mean_loss(weights: Weights, rows: Any, key: Any, dropout: float) -> Any:
@@ -84,6 +87,10 @@ def _round(recipe: Recipe, state: Any, data: Any, batches: Any, validation: Any,
     return state, mean_loss(state[1], validation, jax.random.key(0), 0.0)
 
 
+def _rounds(recipe: Recipe, *group: Any) -> tuple[Any, Any]:
+    return map_rows(lambda own: _round(recipe, *own), group)
+
+
 def train(loss: Callable[..., Any], jobs: Sequence[Job], plan: Plan, description: str) -> list[Trained]:
     """Each job's weights from its round with the lowest held-out loss. The jobs' arrays must share their shapes."""
     recipe = Recipe(loss, plan.learning_rate, plan.weight_decay, plan.dropout)
@@ -94,33 +101,69 @@ def train(loss: Callable[..., Any], jobs: Sequence[Job], plan: Plan, description
 
     def start(job: Job) -> Any:
         moments = jax.eval_shape(recipe.optimiser.init, job.weights)
-        return job.weights, job.weights, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments)
+        state = job.weights, job.weights, jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), moments)
+        return state, job.data, np.resize(job.validation, held).astype(np.int32)
 
-    starts = list(map(start, jobs))
-    shapes = np.zeros((_ROUND_STEPS, batch), np.int32), np.zeros(held, np.int32), np.uint32(0)
-    advance = compiled(_round, recipe, starts[0], jobs[0].data, *shapes, calls=3 * patience * len(jobs))
+    def arguments(count: int) -> Any:
+        one = *starts[0], np.zeros((_ROUND_STEPS, batch), np.int32), np.uint32(0)
+        return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((count, *leaf.shape), leaf.dtype), one)
 
-    def run(place: int) -> Trained:
-        job, state, generator = jobs[place], starts[place], np.random.default_rng(jobs[place].seed)
-        data, validation = jax.device_put(job.data), np.resize(job.validation, held).astype(np.int32)
-        best, since = Trained(job.weights, np.inf, False), 0
+    # A GPU takes all the networks as one group, and a CPU gives each a thread.
+    starts, rounds = list(map(start, jobs)), _USUAL_PATIENCES * patience
+    size = len(jobs) if accelerator_for(_rounds, recipe, *arguments(len(jobs)), calls=rounds) else 1
+    advance = compiled(_rounds, recipe, *arguments(size), calls=rounds * (size > 1))
+
+    def run(first: int) -> list[Trained]:
+        group = [_Progress(job, patience) for job in jobs[first : first + size]]
+        state, *fixed = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *starts[first : first + size]))
         for _ in range(-(-plan.max_steps // _ROUND_STEPS)):
-            batches = generator.choice(job.training, (_ROUND_STEPS, batch)).astype(np.int32)
-            state, loss = advance(state, data, batches, validation, generator.integers(2**32, dtype=np.uint32))
-            if not np.isfinite(loss := float(loss)):
-                raise ConvergenceError(
-                    f"{description}: the loss is not finite. Lower learning_rate=, or look for extreme values."
-                )
-            best, since = (Trained(state[1], loss, False), 0) if loss < best.loss else (best, since + 1)
-            if since >= patience or stop.is_set():
+            state, losses = advance(
+                state, *fixed, *map(np.stack, zip(*(own.draw(batch) for own in group), strict=True))
+            )
+            for place, (own, loss) in enumerate(zip(group, np.asarray(losses).tolist(), strict=True)):
+                own.record(loss, state[1], place, description)
+            if all(own.has_stopped for own in group) or stop.is_set():
                 break
-        return Trained(jax.tree.map(np.array, best.weights), best.loss, since >= patience)
+        bar.update(size)
+        return [own.result() for own in group]
 
     with progress_bar(description, len(jobs), plan.progress) as bar:
         try:
-            return map_threads(run, range(len(jobs)), bar)
+            return [trained for group in map_threads(run, range(0, len(jobs), size)) for trained in group]
         finally:
             stop.set()
+
+
+class _Progress:
+    """One network's minibatches, and its best round before it ran out of patience."""
+
+    def __init__(self, job: Job, patience: int) -> None:
+        self._job, self._patience, self._generator = job, patience, np.random.default_rng(job.seed)
+        self._loss, self._since = np.inf, 0
+        self._best: Any = None
+
+    @property
+    def has_stopped(self) -> bool:
+        return self._since >= self._patience
+
+    def draw(self, batch: int) -> tuple[np.ndarray, np.ndarray]:
+        batches = self._generator.choice(self._job.training, (_ROUND_STEPS, batch)).astype(np.int32)
+        return batches, self._generator.integers(2**32, dtype=np.uint32)
+
+    def record(self, loss: float, group: Weights, place: int, description: str) -> None:
+        if self.has_stopped:
+            return
+        if not np.isfinite(loss):
+            raise ConvergenceError(
+                f"{description}: the loss is not finite. Lower learning_rate=, or look for extreme values."
+            )
+        self._since += 1
+        if loss < self._loss:
+            self._loss, self._best, self._since = loss, (group, place), 0
+
+    def result(self) -> Trained:
+        group, place = self._best
+        return Trained(jax.tree.map(lambda leaf: np.asarray(leaf)[place].copy(), group), self._loss, self.has_stopped)
 
 
 def dropout_masks(weights: Weights, key: Any, rows: int, dropout: float) -> list[Any] | None:
