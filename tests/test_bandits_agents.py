@@ -289,9 +289,24 @@ def test_an_offset_in_the_rewards_does_not_stop_learning(kind, offset):
 def test_a_live_agent_warns_of_a_missing_intercept_and_of_tiny_features():
     with pytest.warns(structural.StructuralWarning, match="intercept=True"):
         play(bandits.LinUCB(3, 2, alpha=1), 0, 300, WORLD.rewards + 5)
-    agent = bandits.LinTS(3, 2)
+    agent = bandits.LinTS(3, 2, ridge=1)
     with pytest.warns(structural.StructuralWarning, match="scale of 'x1'"):
         agent.update_batch(agent.choose_batch(WORLD.contexts[:300] * [1, 0.01]), WORLD.rewards[:300, 0])
+
+
+@pytest.mark.parametrize("name", ["LinTS", "BLUCB", "LogisticTS"])
+def test_the_default_prior_follows_the_features_units_and_origin(name):
+    past = pd.DataFrame(WORLD.contexts[:150], columns=["x0", "x1"]).assign(arm=np.arange(150) % 3)
+    past["reward"] = WORLD.rewards[past.index, past["arm"]]
+    found = []
+    for units, origins in (([1, 1], 0), ([1e-9, 1e6], [0, 2e9]), ([0.01, 50], [0, 1e4])):
+        moved = past.assign(**(past[["x0", "x1"]] * units + origins))
+        agent = AGENTS[name]().warm_start(moved[:20]).warm_start(moved[20:])
+        pd.testing.assert_frame_equal(AGENTS[name]().warm_start(moved).summary(), agent.summary())
+        found.append(agent.predict(moved))
+    np.testing.assert_allclose(found[1], found[2], atol=1e-6)
+    # A measured unit is not exactly one, so the standardised features get a slightly different prior.
+    assert ((found[1] - found[0])["estimate"].abs() < 0.5 * found[0]["std_error"]).all()
 
 
 PAST = pd.DataFrame({"x0": [1.0, 2], "x1": [0.0, 1], "arm": [0, 1], "reward": [1.0, 0], "propensity": [0.5, 0.5]})

@@ -48,6 +48,27 @@ def test_regret_flattens_and_the_live_agent_agrees(make, environment):
     np.testing.assert_allclose(replay(agent, log), log.filter(like="propensity["), atol=1e-6)
 
 
+def test_tiny_features_cost_no_regret_and_the_live_agent_agrees():
+    class Tiny(bandits.LinearEnvironment):
+        def draw(self, rng, count):
+            contexts, *rest = super().draw(rng, count)
+            return contexts * [1e-6, 1e-3, 1e4], *rest
+
+    agent, options = bandits.LinTS(3, 3), {"steps": 1000, "runs": 10, "keep_logs": True}
+    usual, tiny = (bandits.simulate(agent, world, **options) for world in (LINEAR, Tiny(3, 3, noise=0.5)))
+    assert tiny.estimate < 1.25 * usual.estimate
+    log = tiny.log()[:36]
+    np.testing.assert_allclose(replay(agent, log), log.filter(like="propensity["), atol=1e-6)
+
+
+def test_sampling_without_propensities_has_their_frequencies():
+    rng, agent = np.random.default_rng(0), bandits.LinTS(3, 3, floor=0.1)
+    decisions = agent.choose_batch(rng.normal(size=(20, 3)))
+    agent.update_batch(decisions, rng.normal([decision.arm for decision in decisions]))
+    arms = agent.core.sample(agent.state, np.full((40_000, 3), 0.5), rng.random(40_000), rng.normal(size=(40_000, 3)))
+    np.testing.assert_allclose(np.bincount(arms) / len(arms), agent.probabilities([[0.5] * 3]).iloc[0], atol=0.008)
+
+
 def test_rewards_wait_for_the_end_of_a_batch():
     log = bandits.simulate(bandits.LinTS(3, 3), LINEAR, steps=1100, runs=2, batch=300, keep_logs=True).log()
     np.testing.assert_allclose(replay(bandits.LinTS(3, 3), log, 300), log.filter(like="propensity["), atol=1e-9)

@@ -2,6 +2,7 @@
 
 from structural.bandits.agent import Agent
 from structural.bandits.agents import BernoulliTS, GaussianTS, LinTS, LinUCB, LogisticTS
+from structural.bandits.decision import Decision
 from structural.bandits.environments import (
     ClassificationEnvironment,
     Environment,
@@ -10,7 +11,6 @@ from structural.bandits.environments import (
     MisspecifiedEnvironment,
     Rounds,
 )
-from structural.bandits.memory import Decision
 from structural.bandits.model_agent import ModelTS
 from structural.bandits.regret import Regret
 from structural.bandits.simulation import simulate

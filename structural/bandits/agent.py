@@ -1,31 +1,24 @@
-"""What every live agent does: check the input, call its core, and keep the log."""
+"""What every live agent does: check the input, call its core, and record the decision."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-import xarray as xr
 
-from structural.bandits.arrays import State
-from structural.bandits.core import Core, Observations
-from structural.bandits.memory import ARM, CONTEXT, DISCARDED, REWARD, Decision, Memory, log_frame, uniforms
+from structural.bandits.core import OPENING, Core, Observations
+from structural.bandits.decision import Decision, decisions_of
+from structural.bandits.memory import CONTEXT, DISCARDED, Memory, uniforms
 from structural.bandits.reading import Layout, read_reward, read_rewards, require_flag, require_number
-from structural.errors import DataError, listing, require_count
+from structural.bandits.reports import AgentReport
+from structural.errors import DataError, require_count
 from structural.numerics.memory import require_memory
-from structural.results import plots
-from structural.results.inference_data import to_arviz
-from structural.results.intervals import COLUMNS
-from structural.results.result import Finding, Result
 from structural.tables import logs
 from structural.tables.frames import as_frame, column_name
 from structural.tables.sample import read_numbers
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _FLOATS_AT_ONCE = 2**19
 # A live agent checks itself once, when this decision's reward arrives.
@@ -33,7 +26,7 @@ _CHECKED_DECISION = 250
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Agent(Result):
+class Agent(AgentReport):
     """A bandit that chooses, and learns from rewards whenever they arrive. A refused call leaves it as it was.
 
     Attributes:
@@ -79,14 +72,6 @@ class Agent(Result):
         """The pure `init`, `choose` and `update` behind this agent, for NumPy or JAX arrays."""
         return self._core(arms=len(self.labels), features=len(self.layout.names))
 
-    @property
-    def labels(self) -> tuple[Any, ...]:
-        return self.layout.labels
-
-    @property
-    def state(self) -> State:
-        return self.memory.state
-
     def choose(self, context: Any = None, *, available: Any = None) -> Decision:
         """Pick an arm.
 
@@ -107,10 +92,14 @@ class Agent(Result):
         """Learn from the reward of a pending decision, in any order."""
         memory, reward = self.memory, read_reward(reward, self.binary)
         with memory.lock:
-            number, arm = self._pending(decision)
-            memory.state = self.core.update(memory.state, decision.context, arm, reward, decision.propensity)
-            memory.close(number, reward)
-        if number == _CHECKED_DECISION:
+            arm, state = memory.arm_of(decision, self.layout.labels), memory.state
+            row = decision.context, arm, reward, decision.propensity
+            if OPENING in state:
+                memory.state = self.core.update_many(state, Observations(*(np.array([value]) for value in row)))
+            else:
+                memory.state = self.core.update(state, *row)
+            memory.close(decision.id, reward)
+        if decision.id == _CHECKED_DECISION:
             self.warn_of_problems()
 
     def choose_batch(self, contexts: Any, *, available: Any = None) -> list[Decision]:
@@ -128,7 +117,7 @@ class Agent(Result):
                 chosen = self.core.choose(memory.state, matrix[part], offered, numbers[part], randoms[part])
                 arms[part], chances[part] = chosen
             memory.record(matrix, arms, chances, self.keep_log)
-        return self._decisions(numbers.tolist(), arms, chances, matrix)
+        return decisions_of(self.labels, numbers.tolist(), arms, chances, matrix)
 
     def update_batch(self, decisions: Iterable[Decision], rewards: Any) -> None:
         """`update` for each decision in turn. If one is refused, none is used."""
@@ -138,31 +127,27 @@ class Agent(Result):
         if len(decisions) != len(rewards):
             raise DataError(f"There are {len(decisions):,} decisions and {len(rewards):,} rewards. Give one for each.")
         with memory.lock:
-            numbers = pd.Index([self._pending(decision)[0] for decision in decisions])
-            if numbers.has_duplicates:
-                raise DataError(f"The decisions {listing(numbers[numbers.duplicated()])} are in the batch twice.")
-            rows, end = memory.rows[[memory.pending[number] for number in numbers]], CONTEXT + len(self.layout.names)
-            arms = rows[:, ARM].astype(int)
-            seen = Observations(rows[:, CONTEXT:end], arms, rewards, rows[np.arange(len(rows)), end + arms])
+            seen = memory.observations(decisions, rewards, self.labels)
             memory.state = self.core.update_many(memory.state, seen, True)
-            for number, reward in zip(numbers, rewards, strict=True):
-                memory.close(number, reward)
-        if _CHECKED_DECISION in numbers:
+            for decision, reward in zip(decisions, rewards, strict=True):
+                memory.close(decision.id, reward)
+        if any(decision.id == _CHECKED_DECISION for decision in decisions):
             self.warn_of_problems()
 
     def discard(self, decision: Decision) -> None:
         """Give up on a pending decision's reward. If silence means no sale, update with a reward of zero instead."""
         with self.memory.lock:
-            self.memory.close(self._pending(decision)[0], DISCARDED)
+            self.memory.arm_of(decision, self.labels)
+            self.memory.close(decision.id, DISCARDED)
 
     def warm_start(
-        self, log: Any, *, arm: str = "arm", reward: str = "reward", propensity: Any = None, progress: bool = True
+        self, log: Any, *, action: str = "arm", reward: str = "reward", propensity: Any = None, progress: bool = True
     ) -> Self:
         """Learn from past rows, which do not enter this agent's own log, and return the agent.
 
         Args:
             log: A table with the features by name (`x0`, `x1`, ... if they have none), the arm and the reward.
-            arm: The column of arms.
+            action: The column of the arms that were played.
             reward: The column of rewards.
             propensity: A column or a number: the chance of the arm that was played. By default, the column
                 `propensity` if there is one. Only balanced Thompson sampling needs it.
@@ -170,7 +155,8 @@ class Agent(Result):
         """
         frame = as_frame(log)
         columns = [column_name(frame, name, "features=") for name in self.layout.names]
-        contexts, arms = self.layout.contexts(frame[columns]), self.layout.arms(frame[column_name(frame, arm, "arm=")])
+        contexts = self.layout.contexts(frame[columns])
+        arms = self.layout.arms(frame[column_name(frame, action, "action=")])
         rewards = read_rewards(read_numbers(frame, column_name(frame, reward, "reward=")), self.binary)
         if propensity is None and logs.PROPENSITY not in frame.columns:
             if self._needs_propensities:
@@ -197,74 +183,16 @@ class Agent(Result):
     def pending(self) -> list[Decision]:
         """The decisions that await a reward, oldest first."""
         with self.memory.lock:
-            return self._recalled(list(self.memory.pending))
+            return self.memory.recalled(list(self.memory.pending), self.labels)
 
     def decision(self, id: int) -> Decision:
         """The pending decision with that `id`, for when only the number travelled with the request."""
         require_count("id", id, 0)
         with self.memory.lock:
-            return self._recalled([int(id)])[0]
-
-    @property
-    def log(self) -> pd.DataFrame:
-        """Rewarded decisions: `decision`, the features, `arm`, `reward`, `propensity`, `propensity[arm]`."""
-        if not self.keep_log:
-            raise DataError("This agent keeps no log. Make it with keep_log=True.")
-        with self.memory.lock:
-            return log_frame(self.memory.rows, self.layout)
-
-    def has_seen(self, log: pd.DataFrame, rewards: np.ndarray) -> bool:
-        """Whether the agent has learned from most of the table's rows."""
-        if self.memory.has_seen(self.layout.contexts(log), rewards):
-            return True
-        # Rows that are much alike are known only by their decision numbers.
-        if not self.keep_log or not {logs.DECISION, logs.PROPENSITY} <= set(log.columns):
-            return False
-        keys = [logs.DECISION, *self.layout.names, logs.PROPENSITY, logs.REWARD]
-        own, given = (table[keys].astype(float).round(9) for table in (self.log, log.assign(reward=rewards)))
-        return len(given.merge(own)) > 0.99 * len(log)
-
-    @property
-    def title(self) -> str:
-        rewards, features = self.state["counts"].sum(), len(self.layout.names)
-        name = "Balanced " * getattr(self, "balanced", False) + type(self).__name__
-        return (
-            f"{name} with {len(self.labels):,} arms and {features:,} features: posterior after {rewards:,.0f} rewards"
-        )
-
-    @property
-    def findings(self) -> tuple[Finding, ...]:  # type: ignore[override]
-        findings = [
-            Finding(f"{self.memory.decisions:,} decisions were made; {len(self.memory.pending):,} are pending.")
-        ]
-        if unplayed := [label for label, count in zip(self.labels, self.state["counts"], strict=True) if not count]:
-            findings.append(Finding(f"The arms {listing(unplayed)} have had no reward yet."))
-        if discarded := self.keep_log * np.count_nonzero(self.memory.rows[:, REWARD] == DISCARDED):
-            findings.append(Finding(f"{discarded:,} decisions were discarded, and are not in the log."))
-        beliefs = "The summary is the agent's belief, given its model. For intervals that hold without that model, "
-        return (
-            *findings,
-            *self._findings(),
-            Finding(beliefs + "pass the log to policy.arm_values or policy.evaluate."),
-        )
-
-    def plot(self, level: float = 0.95) -> "Figure":
-        """The posterior of each parameter."""
-        return plots.interval_figure(self.summary(level), f"Posterior, with {level:.0%} intervals")
-
-    @property
-    def idata(self) -> Any:
-        """Draws from the posterior as it stands, labelled for ArviZ."""
-        return to_arviz(self._groups())
+            return self.memory.recalled([int(id)], self.labels)[0]
 
     @abstractmethod
     def _core(self, **sizes: Any) -> Core: ...
-
-    @abstractmethod
-    def _groups(self) -> dict[str, xr.Dataset]: ...
-
-    def _findings(self) -> list[Finding]:
-        return []
 
     @property
     def _needs_propensities(self) -> bool:
@@ -283,41 +211,3 @@ class Agent(Result):
     def _parts(self, rows: int) -> list[slice]:
         size = max(16, _FLOATS_AT_ONCE // self._floats_per_context // 16 * 16)
         return [slice(start, start + size) for start in range(0, rows, size)]
-
-    def _by_arm(self, values: np.ndarray, contexts: Any) -> pd.DataFrame:
-        index = contexts.index if isinstance(contexts, pd.DataFrame) else None
-        return pd.DataFrame(values, index, pd.Index(self.labels, name="arm"))
-
-    def _by_context_and_arm(self, columns: Iterable[np.ndarray], contexts: Any) -> pd.DataFrame:
-        tables = [self._by_arm(values, contexts).stack() for values in columns]
-        return pd.concat(tables, axis=1, keys=COLUMNS)
-
-    def _decisions(
-        self, numbers: list[int], arms: np.ndarray, chances: np.ndarray, contexts: np.ndarray
-    ) -> list[Decision]:
-        labels, parts = self.labels, zip(numbers, arms.tolist(), chances, contexts, strict=True)
-        return [Decision(number, labels[arm], row.item(arm), row, context) for number, arm, row, context in parts]
-
-    def _recalled(self, numbers: list[int]) -> list[Decision]:
-        rows, end = (
-            self.memory.rows[[self.memory.place(number) for number in numbers]],
-            CONTEXT + len(self.layout.names),
-        )
-        return self._decisions(numbers, rows[:, ARM].astype(int), rows[:, end:], rows[:, CONTEXT:end])
-
-    def _pending(self, decision: Decision) -> tuple[int, int]:
-        """The decision's number and its arm's position."""
-        if not isinstance(decision, Decision):
-            raise DataError(
-                f"Expected the Decision that choose returned, not {type(decision).__name__}. From its id, get it with "
-                "agent.decision(id). To learn from arms that were chosen otherwise, use warm_start."
-            )
-        row, labels = self.memory.rows[self.memory.place(decision.id)], self.layout.labels
-        arm = int(row.item(ARM))
-        same_context = decision.context.tobytes() == row[CONTEXT : -len(labels)].tobytes()
-        if not same_context or decision.arm != labels[arm] or decision.propensity != row.item(arm - len(labels)):
-            raise DataError(
-                f"{decision!r} is not this agent's decision {decision.id}: its context, arm or propensity differs. "
-                "To learn from choices that were made otherwise, use warm_start."
-            )
-        return decision.id, arm

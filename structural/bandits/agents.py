@@ -8,9 +8,10 @@ import pandas as pd
 import xarray as xr
 from scipy import special
 
+from structural.bandits import scaling
 from structural.bandits.agent import Agent
 from structural.bandits.bernoulli import BernoulliCore
-from structural.bandits.core import Core
+from structural.bandits.core import OPENING, Core
 from structural.bandits.linear import IndexCore, LinearCore, LogisticCore, UpperBoundCore
 from structural.bandits.memory import ARM, CONTEXT, REWARD
 from structural.bandits.reading import require_flag, require_number
@@ -24,7 +25,8 @@ from structural.storable import storable
 
 _DRAWS = (4, 1000)
 _RECENT, _ENOUGH = 20_000, 100
-_TINY_RANGE, _HUGE_SIZE = 0.3, 30
+_TINY_UNIT, _HUGE_SIZE = 0.1, 30
+_DEFAULT_BONUS = 1.5
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,13 +34,14 @@ class IndexAgent(Agent):
     """An agent with coefficients for each arm.
 
     Attributes:
-        ridge: The prior precision of each coefficient; for a linear agent, relative to that of the noise.
-        intercept: Whether to add a constant, which is hardly penalised, to the context. Left out, one is added, except
-            by the textbook `LinUCB` that `alpha` asks for.
+        ridge: The prior precision of each coefficient; for a linear agent, relative to that of the noise. Left out,
+            it is one on each feature's own scale, which is learned from the first 512 rewards.
+        intercept: Whether to add a constant, which is hardly penalised, to the context. Left out, one is added. But the
+            textbook `LinUCB` that `alpha` asks for has none, and a `ridge` of one.
     """
 
     _: KW_ONLY
-    ridge: float = 1.0
+    ridge: float | None = None
     intercept: bool | None = None
 
     def summary(self, level: float = 0.95) -> pd.DataFrame:
@@ -63,7 +66,6 @@ class IndexAgent(Agent):
         mean, spread = np.empty((2, len(matrix), len(self.labels)))
         for part in self._parts(len(matrix)):
             mean[part], spread[part] = core.index(self.state, matrix[part])
-        spread *= core.scale(self.state)
         reach = critical_value(level) * spread
         middle, lower, upper = (
             special.expit(end) if self.binary else end for end in (mean, mean - reach, mean + reach)
@@ -77,8 +79,8 @@ class IndexAgent(Agent):
         return self.core
 
     @property
-    def _adds_intercept(self) -> bool:
-        return True
+    def _is_textbook(self) -> bool:
+        return False
 
     @property
     def _terms(self) -> list[str]:
@@ -86,8 +88,9 @@ class IndexAgent(Agent):
 
     def _shared(self, alpha: Any, sizes: dict[str, Any]) -> dict[str, Any]:
         require_number("alpha", alpha, 0)
-        require_number("ridge", self.ridge, 1e-12)
-        intercept = self._adds_intercept if self.intercept is None else self.intercept
+        if (ridge := 1.0 if self.ridge is None and self._is_textbook else self.ridge) is not None:
+            require_number("ridge", ridge, 1e-12)
+        intercept = not self._is_textbook if self.intercept is None else self.intercept
         require_flag("intercept", intercept)
         intercept = bool(intercept) or not sizes["features"]
         if intercept and "intercept" in self.layout.names:
@@ -95,12 +98,12 @@ class IndexAgent(Agent):
         what = f"An agent with {sizes['arms']:,} arms and {sizes['features']:,} features"
         require_memory(3 * sizes["arms"] * (sizes["features"] + 2) ** 2, what, "Use fewer features.")
         floor = 0.0 if self.floor is None and not alpha else self.floor
-        return sizes | {"alpha": float(alpha), "ridge": float(self.ridge), "intercept": intercept, "floor": floor}
+        return sizes | {"alpha": float(alpha), "ridge": ridge and float(ridge), "intercept": intercept, "floor": floor}
 
     def _posterior(self) -> tuple[np.ndarray, np.ndarray]:
         """Each arm's mean, and a matrix `R` with `R'R` its covariance."""
         blocks = self.state["blocks"]
-        return blocks[:, -1], blocks[:, :-1] * self._index_core.scale(self.state)[:, None, None]
+        return blocks[:, -1], blocks[:, :-1] * np.sqrt(self._index_core.dispersion(self.state))[:, None, None]
 
     def _groups(self) -> dict[str, xr.Dataset]:
         mean, roots = self._posterior()
@@ -120,12 +123,15 @@ class IndexAgent(Agent):
 
     def _check_scales(self, contexts: np.ndarray) -> list[Finding]:
         """The prior holds back a feature of tiny range. A logit's prior also lets a huge one decide everything."""
-        ranges, sizes = np.ptp(contexts, axis=0) / self.ridge**0.5, np.abs(contexts).mean(axis=0) / self.ridge**0.5
-        tiny = (ranges > 0) & (ranges < _TINY_RANGE) & ((contexts != 0).mean(axis=0) > 0.5)
-        if not (odd := tiny | self.binary & (sizes > _HUGE_SIZE)).any():
+        core, (origins, units) = self._index_core, self.state["scales"]
+        units, spreads = units * (core.ridge or 1.0) ** 0.5, scaling.measured(contexts, True)[1]
+        tiny = (spreads > 0) & (spreads < _TINY_UNIT * units) & ((contexts != 0).mean(axis=0) > 0.5)
+        odd = tiny | self.binary & (np.abs(contexts - origins).mean(axis=0) > _HUGE_SIZE * units)
+        if OPENING in self.state or not odd.any():
             return []
         names = listing(np.array(self.layout.names)[odd])
-        return [Finding(f"The scale of {names} does not suit the prior, which slows learning. Standardise them.", True)]
+        remedy = "Standardise them." if core.ridge else "It has changed since the first rewards: start a new agent."
+        return [Finding(f"The scale of {names} does not suit the prior, which slows learning. {remedy}", True)]
 
     def _check_level(self, contexts: np.ndarray, rows: np.ndarray) -> list[Finding]:
         """Without an intercept, residuals need not average zero."""
@@ -200,13 +206,13 @@ class LinUCB(LinearAgent):
     alpha: float | None = None
 
     def _core(self, **sizes: Any) -> Core:
-        shared = self._shared(0.0 if self.alpha is None else self.alpha, sizes)
+        shared = self._shared(_DEFAULT_BONUS if self.alpha is None else self.alpha, sizes)
         shared["floor"] = self.floor or 0.0
         return UpperBoundCore(**shared, follows_noise=self.alpha is None)
 
     @property
-    def _adds_intercept(self) -> bool:
-        return self.alpha is None
+    def _is_textbook(self) -> bool:
+        return self.alpha is not None
 
 
 @storable

@@ -3,12 +3,16 @@
 A call into JAX costs more than a whole step of a linear bandit does in NumPy.
 """
 
+import functools
+import math
 from typing import Any
 
 import jax.numpy as jnp
 import jax.scipy.special
 import numpy as np
 import scipy.special
+from jax import lax
+from scipy.linalg.blas import dger
 
 Array = Any
 State = dict[str, Any]
@@ -22,13 +26,51 @@ def special(array: Array) -> Any:
     return scipy.special if namespace(array) is np else jax.scipy.special
 
 
+def part(array: Array, index: Any) -> Array:
+    """`array[index]`, without the checks of the index that JAX would compile."""
+    if isinstance(array, np.ndarray):
+        return array[index]
+    if array.ndim < 3:
+        return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    # XLA copies a flat slice with vector instructions, and the barrier stops it from copying again for each reader.
+    size = math.prod(array.shape[1:])
+    flat = lax.dynamic_slice_in_dim(array.ravel(), index * size, size, allow_negative_indices=False)
+    return lax.optimization_barrier(flat).reshape(array.shape[1:])
+
+
 def replaced(array: Array, index: Any, value: Any) -> Array:
-    """A copy of `array` with `value` at `index`."""
-    if not isinstance(array, np.ndarray):
-        return array.at[index].set(value, mode="promise_in_bounds")
-    array = array.copy()
-    array[index] = value
-    return array
+    """A copy of `array` with `value` at `index`, a position or a slice to the end."""
+    if isinstance(array, np.ndarray):
+        array = array.copy()
+        array[index] = value
+        return array
+    if isinstance(index, slice):
+        return jnp.concatenate([array[: index.start], jnp.broadcast_to(value, array[index].shape)])
+    return lax.dynamic_update_index_in_dim(
+        array, jnp.asarray(value, array.dtype), index, 0, allow_negative_indices=False
+    )
+
+
+def with_outer(matrices: Array, index: Any, matrix: Array, left: Array, right: Array) -> Array:
+    """A copy of `matrices` with the outer product of two vectors added to `matrix`, the one at `index`."""
+    if not isinstance(matrices, np.ndarray):
+        return replaced(matrices, index, matrix + left[:, None] * right)
+    matrices = matrices.copy()
+    # In place: the copy is in C's order, so the transpose is in Fortran's.
+    dger(1.0, right, left, 1, 1, matrices[index].T, 1, 1, 1)
+    return matrices
+
+
+def leading_squares(rows: Array, factor: float) -> Array:
+    """`factor` times each row's sum of squares, without its last entry."""
+    if isinstance(rows, np.ndarray) and rows.ndim == 2:
+        return (rows * rows).dot(_all_but_last(rows.shape[1], factor))
+    return factor * namespace(rows).vecdot(rows[..., :-1], rows[..., :-1])
+
+
+@functools.lru_cache(maxsize=64)
+def _all_but_last(size: int, value: float) -> np.ndarray:
+    return np.append(np.full(size - 1, value), 0.0)
 
 
 def scalars(array: Array) -> Any:
@@ -37,11 +79,11 @@ def scalars(array: Array) -> Any:
 
 
 def entry(array: Array, index: Any) -> Any:
-    return array.item(index) if isinstance(array, np.ndarray) else array[index]
+    return array.item(index) if isinstance(array, np.ndarray) else part(array, index)
 
 
 def larger(first: Any, second: Any) -> Any:
-    return max(first, second) if isinstance(first, float) else jnp.maximum(first, second)
+    return max(first, second) if isinstance(first, float) else namespace(first).maximum(first, second)
 
 
 def project(matrices: Array, rows: Array) -> Array:

@@ -6,7 +6,7 @@ error of the integration.
 
 import numpy as np
 
-from structural.bandits.arrays import Array, namespace, special
+from structural.bandits.arrays import Array, larger, namespace, special
 
 # The normal distribution function is within 0.00015 of the logistic function of this cubic (Bowling and others, 2009).
 _LINEAR, _CUBIC = 1.5976, 0.070566
@@ -28,11 +28,15 @@ def certain(arm: Array, arms: int) -> Array:
     return 1.0 * (arm[..., None] == np.arange(arms))
 
 
+def resolvable(mean: Array, spread: Array) -> Array:
+    """The spread, kept above rounding so that certain arms with equal means share their chance."""
+    return spread + (1e-9 * spread.max(-1, keepdims=True) + 1e-12 * abs(mean) + 1e-100)
+
+
 def best_of_normals(mean: Array, spread: Array, available: Array | None) -> Array:
     """The probability that each of several independent normal variables is the largest."""
     xp = namespace(mean)
-    spread = spread + (1e-9 * spread.max(-1, keepdims=True) + 1e-12 * xp.abs(mean) + 1e-100)
-    mean = _masked(mean, available)
+    mean, spread = _masked(mean, available), resolvable(mean, spread)
     nodes, widths = _nodes(mean, spread, 3.5, _FEW_NODES if mean.shape[-1] <= _FEW_ARMS else _MANY_NODES)
     sharpness = 1 / spread
     score = xp.minimum(xp.maximum((nodes[..., None, :] - mean[..., None]) * sharpness[..., None], -9.0), 9.0)
@@ -67,12 +71,11 @@ def best_of_draws(values: Array, available: Array | None) -> Array:
 
 
 def floored(chances: Array, floor: Array, available: Array | None) -> Array:
-    """Raise each available arm to `floor`, at the expense of the others in proportion to their excess over it."""
-    xp = namespace(chances)
-    least = floor if available is None else floor * available
-    reserved = floor * chances.shape[-1] if available is None else least.sum(-1, keepdims=True)
-    excess = xp.maximum(chances - least, 0.0)
-    return least + excess * (xp.maximum(1 - reserved, 0.0) / (excess.sum(-1, keepdims=True) + 1e-300))
+    """Give each available arm `floor`, and share what is left by `chances`."""
+    if available is None:
+        return floor + chances * larger(1.0 - floor * chances.shape[-1], 0.0)
+    least = floor * available
+    return least + chances * larger(1.0 - least.sum(-1, keepdims=True), 0.0)
 
 
 def drawn(chances: Array, uniform: Array) -> Array:

@@ -7,9 +7,22 @@ from typing import ClassVar
 import numpy as np
 from scipy.stats import kstwobign
 
-from structural.bandits import chances, regression
-from structural.bandits.arrays import Array, State, entry, larger, namespace, project, replaced, scalars, special
-from structural.bandits.core import Core
+from structural.bandits import chances, regression, scaling
+from structural.bandits.arrays import (
+    Array,
+    State,
+    entry,
+    larger,
+    leading_squares,
+    namespace,
+    part,
+    project,
+    replaced,
+    scalars,
+    special,
+    with_outer,
+)
+from structural.bandits.core import OPENING, Core, Observations, fixed_part
 
 # A logistic variable is a normal one times twice a Kolmogorov variable. So a logit is a mixture of probits, and the
 # moments of a normal prior times its likelihood have a closed form.
@@ -17,41 +30,78 @@ _PROBIT_SPREADS = np.geomspace(0.7, 5.0, 12)
 _PROBIT_SHARES = _PROBIT_SPREADS * kstwobign.pdf(_PROBIT_SPREADS / 2)
 _PROBIT_SHARES /= _PROBIT_SHARES.sum()
 _MOST_SURPRISE = 4.0
-_DEFAULT_BONUS = 1.5
 _TINY = 1e-300
 
 
 @dataclass(frozen=True, kw_only=True)
 class IndexCore(Core):
-    """Thompson sampling on an index that is linear in the context. `blocks` has a regression for each arm."""
+    """Thompson sampling on an index that is linear in the context. `blocks` has a regression for each arm.
+
+    A `ridge` of None is one on the features' own `scales`.
+    """
 
     alpha: float
-    ridge: float
+    ridge: float | None
     intercept: bool
     intercept_precision: ClassVar[float]
 
     @abstractmethod
-    def scale(self, state: State) -> Array:
-        """What each arm's `R'R` is multiplied by, as a standard deviation, to give its posterior covariance."""
+    def dispersion(self, state: State) -> Array:
+        """What each arm's `R'R` is multiplied by to give its posterior covariance."""
 
     def init(self, seed: int) -> State:
-        precisions = np.array([self.intercept_precision] * self.intercept + [self.ridge] * self.features, float)
-        return {"counts": np.zeros(self.arms), "blocks": np.tile(regression.prior_block(precisions), (self.arms, 1, 1))}
+        state = self._prior(scaling.standard(self.features))
+        return state | ({OPENING: np.empty((0, self.features + 3))} if self.ridge is None and self.features else {})
 
     def design(self, context: Array) -> Array:
         return regression.with_constant(context) if self.intercept else context
 
-    def index(self, state: State, context: Array) -> tuple[Array, Array]:
-        """Each arm's mean index, and its standard deviation before `scale`."""
-        xp, projected = namespace(context), project(state["blocks"], self.design(context))
-        whitened = projected[..., :-1]
-        return projected[..., -1], xp.sqrt(xp.vecdot(whitened, whitened))
+    def index(self, state: State, context: Array, multiple: float = 1.0, scaled: bool = True) -> tuple[Array, Array]:
+        """Each arm's mean index, and a `multiple` of its standard deviation: unless `scaled`, with noise of one."""
+        projected = project(state["blocks"], self.design(context))
+        variance = leading_squares(projected, multiple * multiple)
+        return projected[..., -1], namespace(context).sqrt(variance * self.dispersion(state) if scaled else variance)
 
     def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
-        mean, spread = self.index(state, context)
+        mean, spread = self.index(state, context, self.alpha)
         if not self.alpha:
             return chances.certain(chances.best(mean, available), self.arms)
-        return chances.best_of_normals(mean, spread * (self.alpha * self.scale(state)), available)
+        return chances.best_of_normals(mean, spread, available)
+
+    @property
+    def can_sample(self) -> bool:
+        return self.alpha > 0
+
+    def sample(self, state: State, context: Array, uniform: Array, normals: Array) -> Array:
+        xp, (mean, spread) = namespace(context), self.index(state, context, self.alpha)
+        best = chances.best(mean + chances.resolvable(mean, spread) * normals, None)
+        slot = uniform / (self.least_chance(state, self.arms) + _TINY)
+        return xp.where(slot < self.arms, slot, best).astype(int)
+
+    def until_revision(self, state: State, contexts: np.ndarray) -> int | None:
+        return next((count - len(state[OPENING]) for count in self._revisions(state, contexts)), None)
+
+    def reviewed(self, state: State, rows: Observations) -> State:
+        if OPENING not in state:
+            return state
+        earlier, last = state[OPENING], scaling.REVIEWS[-1]
+        if revisions := self._revisions(state, rows.context):
+            again = Observations(earlier[:, :-3], earlier[:, -3].astype(int), earlier[:, -2], earlier[:, -1])
+            state = self._updated(self._updated(self._prior(revisions[max(revisions)]), again), rows)
+        if len(earlier) + len(rows.arm) >= last:
+            return fixed_part(state)
+        return state | {OPENING: np.vstack([earlier, np.column_stack(rows)])}
+
+    def _revisions(self, state: State, coming: np.ndarray) -> dict[int, np.ndarray]:
+        if OPENING not in state or not scaling.is_due(known := len(state[OPENING]), len(coming)):
+            return {}
+        contexts = np.vstack([state[OPENING][:, :-3], coming[: scaling.REVIEWS[-1]]])
+        return scaling.revisions(np.asarray(state["scales"]), contexts, known, self.intercept)
+
+    def _prior(self, scales: np.ndarray) -> State:
+        precisions = np.append([self.intercept_precision] * self.intercept, (self.ridge or 1.0) * scales[1] ** 2)
+        block = regression.prior_block(precisions, 1, scales[0] if self.intercept else None)
+        return {"counts": np.zeros(self.arms), "blocks": np.tile(block, (self.arms, 1, 1)), "scales": scales}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,47 +117,50 @@ class LinearCore(IndexCore):
     noise: float | None
     intercept_precision: ClassVar[float] = 1e-10
 
-    def init(self, seed: int) -> State:
+    @property
+    def can_sample(self) -> bool:
+        return self.alpha > 0 and self.clip == 1
+
+    def _prior(self, scales: np.ndarray) -> State:
         sums = np.tile([_TINY, _TINY, 0, 0, 1], (self.arms, 1))
-        return super().init(seed) | {"sums": sums, "totals": np.array([0.0, 0, 0, 0, 1])}
+        return super()._prior(scales) | {"sums": sums, "totals": (0.0, 0.0, 0.0, 0.0, 1.0)}
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
-        xp, block, played = namespace(context), state["blocks"][arm], entry(state["counts"], arm) + 1
+        block, played = part(state["blocks"], arm), entry(state["counts"], arm) + 1
         weight = 1 / larger(propensity, self.clip) if self.clip < 1 else 1.0
-        projected, variance = regression.read(block, self.design(context))
-        error = reward - entry(projected, -1)
+        projected, whitened, variance = regression.read(block, self.design(context))
+        error = reward - entry(projected, projected.size - 1)
         step = error * weight / (1 + weight * variance)
-        weights, square_weights, residuals, old_scaled, old_degrees = scalars(state["sums"][arm])
+        weights, square_weights, residuals, old_scaled, old_degrees = scalars(part(state["sums"], arm))
         weights, residuals = weights + weight, residuals + step * error
         scaled, degrees = residuals * played / weights, played + (not self.intercept)
-        count, mean, squares, all_scaled, all_degrees = scalars(state["totals"])
+        count, mean, squares, all_scaled, all_degrees = state["totals"]
         gap, count = reward - mean, count + 1
         moments = count, mean + gap / count, squares + gap * gap * (1 - 1 / count)
-        sums = xp.array([weights, square_weights + weight * weight, residuals, scaled, degrees])
+        left, right = regression.change(block, whitened, variance, weight, step)
+        sums = [weights, square_weights + weight * weight, residuals, scaled, degrees]
         return {
             **state,
             "counts": replaced(state["counts"], arm, played),
-            "blocks": replaced(state["blocks"], arm, regression.absorbed(block, projected, variance, weight, step)),
+            "blocks": with_outer(state["blocks"], arm, block, left, right),
             "sums": replaced(state["sums"], arm, sums),
-            "totals": xp.array([*moments, all_scaled + scaled - old_scaled, all_degrees + degrees - old_degrees]),
+            "totals": (*moments, all_scaled + scaled - old_scaled, all_degrees + degrees - old_degrees),
         }
 
-    def scale(self, state: State) -> Array:
-        variance = self._noise_variance(state) if self.noise is None else np.full(self.arms, self.noise**2)
-        if self.clip < 1:
-            # Weights add no information: this is the sandwich covariance if they are unrelated to the context.
-            variance = variance * (state["sums"][:, 1] / state["sums"][:, 0])
-        return namespace(variance).sqrt(variance)
-
-    def _noise_variance(self, state: State) -> Array:
+    def dispersion(self, state: State) -> Array:
         """Each arm's mean squared residual, with the spread of all rewards as one more residual.
 
         It is kept above the pooled figure. Else an arm whose first rewards were all zero would look certain.
         """
-        sums, (count, mean, squares, scaled, degrees) = state["sums"], scalars(state["totals"])
-        prior = squares / (count + (count == 0)) + mean * mean * ((squares == 0) if self.intercept else 1.0)
-        prior = prior + (prior == 0)
-        return namespace(sums).maximum((sums[:, 3] + prior) / sums[:, 4], (scaled + prior) / degrees)
+        sums, (count, mean, squares, scaled, degrees) = state["sums"], state["totals"]
+        if self.noise is None:
+            prior = squares / (count + (count == 0)) + mean * mean * ((squares == 0) if self.intercept else 1.0)
+            prior = prior + (prior == 0)
+            variance = namespace(sums).maximum((sums[:, 3] + prior) / sums[:, 4], (scaled + prior) / degrees)
+        else:
+            variance = np.full(self.arms, self.noise**2)
+        # Weights add no information: this is the sandwich covariance if they are unrelated to the context.
+        return variance * (sums[:, 1] / sums[:, 0]) if self.clip < 1 else variance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,9 +169,13 @@ class UpperBoundCore(LinearCore):
 
     follows_noise: bool
 
-    def init(self, seed: int) -> State:
-        assignment = {"assignment": regression.prior_block(np.ones(self.features + 1), self.arms)}
-        return super().init(seed) | (assignment if self.clip < 1 else {})
+    @property
+    def can_sample(self) -> bool:
+        return False
+
+    def _prior(self, scales: np.ndarray) -> State:
+        assignment = {"assignment": regression.prior_block(np.append(1.0, scales[1] ** 2), self.arms, scales[0])}
+        return super()._prior(scales) | (assignment if self.clip < 1 else {})
 
     def preferences(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
         return chances.certain(self._highest(state, context, available, number), self.arms)
@@ -132,8 +189,8 @@ class UpperBoundCore(LinearCore):
         return arm, chances.certain(arm, self.arms)
 
     def _highest(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
-        xp, (mean, spread) = namespace(context), self.index(state, context)
-        bound = mean + spread * (_DEFAULT_BONUS * self.scale(state) if self.follows_noise else self.alpha)
+        mean, bonus = self.index(state, context, self.alpha, self.follows_noise)
+        xp, bound = namespace(context), mean + bonus
         if xp is not np or 0 in state["counts"].tolist():
             opening = (xp.asarray(number % self.arms)[..., None] == xp.arange(self.arms)) & (state["counts"] == 0)
             bound = xp.where(opening, np.inf, bound)
@@ -152,13 +209,13 @@ class LogisticCore(IndexCore):
 
     intercept_precision: ClassVar[float] = 0.1
 
-    def scale(self, state: State) -> Array:
+    def dispersion(self, state: State) -> Array:
         return np.ones(self.arms)
 
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
-        block = state["blocks"][arm]
+        block = part(state["blocks"], arm)
         xp, sign = namespace(block), 2 * reward - 1
-        projected, variance = regression.read(block, self.design(context))
+        projected, whitened, variance = regression.read(block, self.design(context))
         sharpness = (_PROBIT_SPREADS**2 + variance) ** -0.5
         scores = sharpness * xp.maximum(sign * projected[-1], -_MOST_SURPRISE / sharpness[-1])
         densities = _PROBIT_SHARES * sharpness * xp.exp(-(scores**2) / 2) / np.sqrt(2 * np.pi)
@@ -166,6 +223,6 @@ class LogisticCore(IndexCore):
         slope = densities.sum() / chance
         curvature = xp.maximum(slope**2 + densities @ (sharpness * scores) / chance, 0.0)
         weight = curvature / (1 - variance * curvature)
-        block = regression.absorbed(block, projected, variance, weight, sign * slope)
-        counts = replaced(state["counts"], arm, state["counts"][arm] + 1)
-        return {"counts": counts, "blocks": replaced(state["blocks"], arm, block)}
+        left, right = regression.change(block, whitened, variance, weight, sign * slope)
+        blocks = with_outer(state["blocks"], arm, block, left, right)
+        return state | {"counts": replaced(state["counts"], arm, entry(state["counts"], arm) + 1), "blocks": blocks}

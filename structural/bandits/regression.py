@@ -7,37 +7,39 @@ updated directly, `R'R` cannot lose positive definiteness to rounding.
 
 import numpy as np
 
-from structural.bandits.arrays import Array, namespace, replaced
+from structural.bandits.arrays import Array, entry, namespace, replaced, with_outer
 from structural.bandits.chances import certain
 
-_ONE = np.ones(1)
 
-
-def prior_block(precisions: np.ndarray, outputs: int = 1) -> np.ndarray:
-    return np.vstack([np.diag(precisions**-0.5), np.zeros((outputs, precisions.size))])
+def prior_block(precisions: np.ndarray, outputs: int = 1, origins: np.ndarray | None = None) -> np.ndarray:
+    """With `origins`, the first precision is that of the prediction there, and not of the intercept at zero."""
+    root = np.diag(precisions**-0.5)
+    if origins is not None:
+        root[1:, 0] = -origins * root.diagonal()[1:]
+    return np.vstack([root, np.zeros((outputs, precisions.size))])
 
 
 def with_constant(context: Array) -> Array:
-    ones = _ONE if context.ndim == 1 else np.ones((len(context), 1))
-    return namespace(context).concatenate((ones, context), -1)
+    if isinstance(context, np.ndarray) and context.ndim == 1:
+        row = np.empty(context.size + 1)
+        row[0], row[1:] = 1.0, context
+        return row
+    return namespace(context).concatenate((np.ones((*context.shape[:-1], 1)), context), -1)
 
 
-def read(block: Array, row: Array) -> tuple[Array, Array]:
-    """`block @ row`, which ends with the predictions, and the squared length of the rest."""
+def read(block: Array, row: Array) -> tuple[Array, Array, Array]:
+    """`block @ row`, which ends with the predictions; the same with zeros for them; and that one's squared length."""
     projected = block.dot(row)
-    whitened = projected[: row.size]
+    whitened = replaced(projected, slice(len(row), None), 0.0)
     variance = whitened.dot(whitened)
-    return projected, float(variance) if isinstance(variance, float) else variance
+    return projected, whitened, float(variance) if isinstance(variance, float) else variance
 
 
-def absorbed(block: Array, projected: Array, variance: Array, weight: Array, steps: Array) -> Array:
-    """The block after a row of that weight, with the coefficients moved by `steps` times `R'R @ row`."""
-    size, growth = block.shape[1], 1 + weight * variance
-    direction = projected[:size].dot(block[:size])
-    moves = replaced(projected * (-weight / (growth + growth**0.5)), slice(size, None), steps)
-    change = moves[:, None].dot(direction[None])
-    change += block
-    return change
+def change(block: Array, whitened: Array, variance: Array, weight: Array, steps: Array) -> tuple[Array, Array]:
+    """Two vectors whose outer product adds a row of that weight, and moves the coefficients by `steps * R'R @ row`."""
+    growth = 1 + weight * variance
+    moves = replaced(whitened * (-weight / (growth + growth**0.5)), slice(block.shape[1], None), steps)
+    return moves, whitened.dot(block)
 
 
 def learn_assignment(block: Array, context: Array, arm: Array) -> tuple[Array, Array]:
@@ -46,12 +48,13 @@ def learn_assignment(block: Array, context: Array, arm: Array) -> tuple[Array, A
     The Hessian is replaced by a bound that all arms share, so that one square root serves them all.
     """
     xp = namespace(block)
-    projected, variance = read(block, with_constant(context))
+    projected, whitened, variance = read(block, with_constant(context))
     index = projected[block.shape[1] :]
-    odds = xp.exp(index - index[index.argmax()])
-    chance = odds / odds.sum()
-    # The likeliest arm's chance is the nearest to a half.
-    likeliest = chance[chance.argmax()]
+    odds = xp.exp(index - entry(index, index.argmax()))
+    # The likeliest arm has odds of one, and the chance that is nearest to a half.
+    likeliest = 1 / odds.sum()
+    chance = odds * likeliest
     weight = 2 * likeliest * (1 - likeliest) + 0.02
     steps = (certain(arm, index.size) - chance) / (1 + weight * variance)
-    return absorbed(block, projected, variance, weight, steps), chance[arm]
+    left, right = change(block, whitened, variance, weight, steps)
+    return with_outer(block[None], 0, block, left, right)[0], entry(chance, arm)

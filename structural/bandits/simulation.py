@@ -1,28 +1,31 @@
 """Many runs of an agent's core, compiled."""
 
+import copy
 import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, pairwise
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
+from structural.bandits import stepping
 from structural.bandits.agent import Agent
-from structural.bandits.arrays import Array, State
-from structural.bandits.core import Core, Observations
+from structural.bandits.arrays import State
+from structural.bandits.core import OPENING, fixed_part
 from structural.bandits.environments import Environment, Rounds
 from structural.bandits.memory import rows_of
 from structural.bandits.reading import Layout, read_rewards
 from structural.bandits.regret import Regret
+from structural.bandits.stepping import Call, Draws
 from structural.errors import DataError, listing, require_count
 from structural.numerics.compilation import Compiled, compiled
 from structural.numerics.memory import require_memory
-from structural.numerics.precision import in_float64, to_device
+from structural.numerics.precision import in_float64
 from structural.numerics.threads import map_threads, progress_bar
 
+# With twice the steps, XLA no longer compiles the loop into one kernel, and it runs four times slower.
 _STEPS_PER_CALL, _POINTS = 2048, 200
 
 
@@ -46,7 +49,8 @@ def simulate(
         steps: Decisions in a run. By default, the environment's own `steps`.
         runs: How many.
         batch: Rewards arrive only after every so many decisions.
-        keep_logs: Whether the result keeps each run's log.
+        keep_logs: Whether the result keeps each run's log. Without logs, Thompson agents that need no propensity draw
+            from the posterior directly, so the same seed gives other runs of the same distribution.
         seed: Of the environment and the decisions. The agents' own seeds are not used.
         progress: Whether long work shows a progress bar.
     """
@@ -87,28 +91,45 @@ class _Runner:
     def compile(self, seed: int) -> Compiled:
         """NumPyro models cannot be traced in threads, so this comes first."""
         state, stream = self._begin(seed)
-        arguments = self._arguments(state, self._checked(next(stream)), np.random.default_rng(0), 0)
-        return compiled(_advance, (self.agent.core, self.batch), *arguments)
+        draws = self._draws(self._checked(next(stream)), np.random.default_rng(0))
+        return compiled(
+            stepping.advance, (self.agent.core, self.batch, self.keep_logs), fixed_part(state), draws, 0, 0, 0
+        )
 
     def run(self, advance: Compiled, seeds: list[int]) -> tuple[np.ndarray, np.ndarray | None]:
         """The cumulative regret at the marks, and the log's rows."""
-        (state, stream), curve, total, rows = self._begin(seeds[0]), np.zeros(len(self.marks)), 0.0, []
-        rng = np.random.default_rng(seeds[1])
-        for start in range(0, self.steps, self._size):
-            if self.stop.is_set():
-                break
-            rounds, count = self._checked(next(stream)), min(self._size, self.steps - start)
-            state, arms, chances = advance(*self._arguments(state, rounds, rng, start))
-            played = np.arange(count), np.asarray(arms)[:count]
-            # NumPy is slow to reduce over a short last axis.
-            running = total + np.cumsum(rounds.means[:count].T.copy().max(axis=0) - rounds.means[played])
-            inside = (self.marks > start) & (self.marks <= start + count)
-            curve[inside], total = running[self.marks[inside] - start - 1], running[-1]
+        curve, total, rows = np.zeros(len(self.marks)), 0.0, []
+        # A call is read only once the next is under way, so the core is kept busy while Python wakes.
+        for call, _ in pairwise(chain(self._calls(advance, seeds), [None])):
+            assert call is not None
+            seen, record = call.read()
+            running, first = total + np.cumsum(record.regret), call.offset + call.start
+            inside = (self.marks > first) & (self.marks <= first + len(running))
+            curve[inside], total = running[self.marks[inside] - first - 1], running[-1]
             if self.keep_logs:
-                seen = rounds.rewards[played], rounds.contexts[:count], np.asarray(chances)[:count]
-                rows.append(rows_of(start + played[0], played[1], *seen))
-            self.bar.update(count)
+                rows.append(
+                    rows_of(first + np.arange(len(running)), seen.arm, seen.reward, seen.context, record.chances)
+                )
+            self.bar.update(len(running))
         return curve, np.concatenate(rows) if rows else None
+
+    def _calls(self, advance: Compiled, seeds: list[int]) -> Iterator[Call]:
+        """One run. The program also stops after a batch that changes the prior, since NumPy revises that."""
+        core, (state, stream), rng = self.agent.core, self._begin(seeds[0]), np.random.default_rng(seeds[1])
+        for offset in range(0, self.steps, self._size):
+            draws, count = self._draws(self._checked(next(stream)), rng), min(self._size, self.steps - offset)
+            first, start = self.agent.memory.decisions + offset, 0
+            while start < count:
+                if self.stop.is_set():
+                    return
+                rows = core.until_revision(state, draws.rounds.contexts[start:count]) or count - start
+                batches = start // self.batch, -(-(start + rows) // self.batch)
+                learned, record = advance(fixed_part(state), draws, first, *batches)
+                call = Call(draws.rounds, record, offset, start, min(count, batches[1] * self.batch))
+                state, start = state | learned, call.end
+                if OPENING in state:
+                    state = core.reviewed(state, call.read()[0])
+                yield call
 
     @property
     def _size(self) -> int:
@@ -116,51 +137,28 @@ class _Runner:
 
     def _begin(self, seed: int) -> tuple[State, Iterator[Rounds]]:
         core, rng = self.agent.core, np.random.default_rng(seed)
-        state, history = jax.tree.map(np.array, self.agent.state), self.environment.history(rng)
+        state, history = copy.deepcopy(self.agent.state), self.environment.history(rng)
         if history is not None and len(history.arm):
             read_rewards(history.reward, self.agent.binary)
             state = core.update_many(state, history)
-        return to_device(core.with_room(state, self.steps + self.batch)), self.environment.stream(rng, self._size)
+        return core.with_room(state, self.steps + self.batch), self.environment.stream(rng, self._size)
 
-    def _arguments(self, state: State, rounds: Rounds, rng: np.random.Generator, start: int) -> tuple[Any, ...]:
-        first, batches = self.agent.memory.decisions + start, -(-min(self._size, self.steps - start) // self.batch)
-        return state, rounds.contexts, rounds.rewards, rng.random(self._size), first, batches
+    def _draws(self, rounds: Rounds, rng: np.random.Generator) -> Draws:
+        core = self.agent.core
+        normals = rng.standard_normal((self._size, core.arms)) if core.can_sample and not self.keep_logs else None
+        return Draws(rounds, rng.random(self._size), normals)
 
     def _checked(self, drawn: Any) -> Rounds:
-        rounds, core = Rounds(*(np.asarray(part, np.float64) for part in drawn)), self.agent.core
-        for name, part, columns in zip(Rounds._fields, rounds, (core.features, core.arms, core.arms), strict=True):
-            if part.shape != (self._size, columns) or not np.isfinite(part).all():
+        rounds, core = Rounds(*(np.asarray(values, np.float64) for values in drawn)), self.agent.core
+        for name, values, columns in zip(Rounds._fields, rounds, (core.features, core.arms, core.arms), strict=True):
+            if values.shape != (self._size, columns) or not np.isfinite(values).all():
                 raise DataError(
                     f"The environment's {name} must be finite numbers of the shape {(self._size, columns)}; their "
-                    f"shape is {part.shape}. Check its draw method."
+                    f"shape is {values.shape}. Check its draw method."
                 )
         if self.agent.binary:
             read_rewards(rounds.rewards.ravel(), True)
         return rounds
-
-
-def _advance(
-    static: tuple[Core, int],
-    state: State,
-    contexts: Array,
-    rewards: Array,
-    randoms: Array,
-    first: Array,
-    batches: Array,
-) -> tuple[State, Array, Array]:
-    """The state after that many batches of decisions, with each decision's arm and probabilities."""
-    core, batch = static
-
-    def step(index: Array, carry: tuple[State, Array, Array]) -> tuple[State, Array, Array]:
-        state, arms, chances = carry
-        rows = index if batch == 1 else index * batch + jnp.arange(batch)
-        context = contexts[rows]
-        arm, chance = core.choose(state, context, None, first + rows, randoms[rows])
-        seen = Observations(context, arm, rewards[rows, arm], jnp.take_along_axis(chance, arm[..., None], -1)[..., 0])
-        state = core.update(state, *seen) if batch == 1 else core.update_first(state, seen, batch)
-        return state, arms.at[rows].set(arm), chances.at[rows].set(chance)
-
-    return jax.lax.fori_loop(0, batches, step, (state, jnp.zeros(len(rewards), int), jnp.zeros(rewards.shape)))
 
 
 def _named(agents: Any, environment: Any) -> dict[str, Agent]:
