@@ -18,6 +18,12 @@ _COLOURS = (plots.INK, plots.ACCENT, "#4f8f5b", "#c98a1b", "#7a5ba6", "#3a9aa8",
 _MAX_PANELS, _MAX_POINTS = 9, 500
 
 
+def _label(name: str, value: object) -> str:
+    if name == "world":
+        return str(value)
+    return f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
+
+
 class Curves(Table):
     """A DataFrame of values at the point estimate. `summary()` and `plot()` add their intervals."""
 
@@ -90,8 +96,6 @@ class Curves(Table):
             if index[self._axis].dtype.kind in "iuf":
                 rows = rows[np.argsort(index[self._axis].to_numpy()[rows])]
             values = key if isinstance(key, tuple) else (key,)
-            words = (
-                f"{n} {v:.4g}" if isinstance(v, float) else f"{n} {v}" for n, v in zip(others, values, strict=True)
-            )
+            words = map(_label, others, values)
             lines[plots.text(", ".join(words)).lstrip("_")] = rows[:: -(-len(rows) // _MAX_POINTS)]
         return lines, f"{len(lines)} of {len(groups):,} lines" if len(groups) > len(lines) else None

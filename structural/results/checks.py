@@ -49,11 +49,15 @@ class PredictiveCheck(Result):
         return pd.DataFrame(columns | {"p_value": np.minimum(1, 2 * tail)}, pd.Index(self.statistics, name="statistic"))
 
     def plot(self, level: float = 0.95) -> "Figure":
-        """Each simulated interval, with the observed value as a cross."""
-        summary = self.summary(level)
-        figure = plots.interval_figure(summary, f"Simulated from the {self.source} ({level:.0%}), and observed (x)")
-        observed = summary["observed"].to_numpy()[: plots.MAX_ROWS]
+        """Each simulated interval on a scale of its own, with the observed value as a cross."""
+        summary = self.summary(level).drop(columns="p_value")
+        gaps = summary.sub(summary["estimate"], axis=0)
+        reach = (gaps["upper"] - gaps["lower"]) / 2
+        gaps = gaps.div(reach.where(reach > 0, gaps["observed"].abs()).replace(0.0, 1.0), axis=0)
+        figure = plots.interval_figure(gaps, f"Simulated from the {self.source} ({level:.0%}), and observed (x)")
+        observed = gaps["observed"].to_numpy()[: plots.MAX_ROWS]
         figure.axes[0].plot(observed, np.arange(observed.size), "x", color=plots.ACCENT, markersize=8, mew=2)
+        figure.axes[0].set_xlabel("From the median, in half-widths of the interval", fontsize=9)
         return figure
 
     @property

@@ -57,7 +57,8 @@ class Table(pd.DataFrame):
         table, title = self._original, f"{self._quantity.replace('_', ' ').capitalize()}, with {level:.0%} intervals"
         if table.shape[1] == 1:
             return plots.interval_figure(self.summary(level), title)
-        if set(table.index) <= set(table.columns):
+        # Items by items, where the outside good has a row and no column.
+        if len(set(table.index) - set(table.columns)) <= (len(table) > table.shape[1]):
             lower, upper = quantiles(self._draws(), tails(level))
             labelled = max(table.shape) <= plots.MAX_LABELLED
             return plots.matrix_figure(table, lower, upper, title if labelled else title.rpartition(", with")[0])

@@ -13,7 +13,8 @@ import structural
 from structural.results.result import format_number
 from structural.studies.results import Results
 
-_MAX_ROWS = 60
+# What is shown of a long table. Totals come last.
+_FIRST_ROWS, _LAST_ROWS = 15, 5
 
 
 def render_report(results: Results) -> str:
@@ -24,9 +25,9 @@ def render_report(results: Results) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=_number, picture=_picture, rows=_rows)
+    environment.filters.update(number=_number, picture=_picture, pieces=_pieces, rows=_rows)
     template = environment.get_template("report.html")
-    return template.render(results=results, version=structural.__version__, max_rows=_MAX_ROWS)
+    return template.render(results=results, version=structural.__version__)
 
 
 def _number(value: Any) -> str:
@@ -42,10 +43,18 @@ def _picture(result: Any, level: float) -> str:
     return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()
 
 
+def _pieces(table: pd.DataFrame, longest: int) -> list[pd.DataFrame]:
+    return [table] if len(table) <= longest else [table.head(_FIRST_ROWS), table.tail(_LAST_ROWS)]
+
+
+def _label(value: Any) -> str:
+    """A point of a grid is rounded. A whole number may be a code or a year, and keeps its digits."""
+    return f"{value:.6g}" if isinstance(value, float) and value % 1 and abs(value) < 1e5 else str(value)
+
+
 def _rows(table: pd.DataFrame) -> list[tuple[list[str], list[Any]]]:
     """Each row's labels and values. An outer label that repeats the one above is left blank."""
-    table = table.head(_MAX_ROWS)
-    labels = table.index.to_frame(index=False).astype(str)
+    labels = table.index.to_frame(index=False).map(_label)
     if labels.shape[1] > 1:
         outer = labels.iloc[:, 0]
         labels.iloc[:, 0] = outer.where(outer != outer.shift(), "")

@@ -83,7 +83,7 @@ class EffectPath(RowwiseEstimate):
             panel.set_xticks(places[shown], [plots.text(name) for name in self.names[shown]])
         if self.reference is not None:
             panel.scatter([self.reference], [0], 36, c="white", edgecolors="black", zorder=4, label="reference period")
-            panel.legend(frameon=False, fontsize=9)
+            figure.legend(frameon=False, fontsize=9, loc="upper right")
         panel.set(xlabel="periods since first treatment" if by_event else self.axis, ylabel="effect")
         panel.set_title(f"{self.description}\n{level:.0%} intervals (thick), uniform band (thin)", loc="left", size=10)
         return figure
