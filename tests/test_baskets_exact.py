@@ -58,7 +58,7 @@ def purchases(appeal, horizon=()):
     return sum(probability(basket, appeal, horizon) * np.isin(range(ITEMS), basket) for basket in BASKETS)
 
 
-def bound(baskets, orders, horizon=(), samples=ITEMS, values=VALUES):
+def bound(baskets, orders, horizon=(), samples=ITEMS, values=VALUES, haste=None):
     """The bound on these baskets as a function of the sampler's uniform number and of the running state."""
     data = shopping.ShoppingData(
         pd.DataFrame({"trip": range(len(baskets)), "user": 0, "period": 0}),
@@ -66,14 +66,16 @@ def bound(baskets, orders, horizon=(), samples=ITEMS, values=VALUES):
         pd.DataFrame({"item": range(ITEMS), "period": 0, "price": 1.0}),
     )
     coded = Baskets.of(bind(uncategorised(data, ""), ()), data)
-    steps = steps_of(coded, np.zeros(1, int), PAIRS.partners, orders, np.random.default_rng(0))
+    steps = steps_of(coded, np.zeros(1, int), PAIRS.partners, orders, np.random.default_rng(0), haste)
     store = Store(coded.shelf, np.array(horizon, np.int32), np.float32(all(baskets)), PAIRS.partners, PAIRS.pair)
     block = Block(steps, None if samples == ITEMS else np.float32([0.7, 0.3, 0.6, 0.4]))
 
     @jax.jit
     def evaluate(values, block, store, uniform, running):
         noise = type("Fixed", (), {"uniform": staticmethod(lambda shape: uniform)})
-        return BasketBound((), (), samples).likelihood(values, running, block, Common({}, 1.0, store), noise)
+        return BasketBound((), (), samples, samples < ITEMS).likelihood(
+            values, running, block, Common({}, 1.0, store), noise
+        )
 
     first = Running(np.ones((len(baskets), orders + 1), "f"), np.ones(1, "f"), None)
     return lambda uniform=0.5, running=first: evaluate(values, block, store, np.float32(uniform), running)
@@ -83,10 +85,10 @@ def test_the_enumerated_baskets_have_probability_one():
     assert sum(probability(basket, horizon=(0, 1)) for basket in BASKETS) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("horizon", [(), (0, 1, 3)])
-def test_with_many_orders_the_bound_is_the_exact_likelihood(horizon):
+@pytest.mark.parametrize(("horizon", "haste"), [((), (np.exp(APPEAL)[None], np.full(16, 3.0))), ((0, 1, 3), None)])
+def test_with_many_orders_the_bound_is_the_exact_likelihood(horizon, haste):
     exact = sum(np.log(probability(basket, horizon=horizon)) for basket in BASKETS)
-    assert bound(BASKETS, 4096, horizon)()[0] == pytest.approx(exact, abs=0.005 * len(BASKETS))
+    assert bound(BASKETS, 4096, horizon, haste=haste)()[0] == pytest.approx(exact, abs=0.005 * len(BASKETS))
 
 
 def test_with_few_orders_it_lies_below_and_sampling_items_loses_nothing():

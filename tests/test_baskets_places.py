@@ -52,6 +52,18 @@ def test_after_a_closing_visits_move_as_predicted_and_not_as_a_plain_logit_says(
         assert abs(found[0] - true).sum() < 0.7 * abs(found[1] - true).sum()
 
 
+def test_fitted_visits_have_a_pointwise_likelihood_and_are_no_test(fit, world):
+    train = world[0]
+    with pytest.warns(structural.StructuralWarning, match="also fitted"):
+        fitted = fit.score(train)["place"]
+    with pytest.warns(structural.StructuralWarning, match="also fitted"):
+        fit.score(train.split(0.5)[1])
+    chances = np.exp(fit.idata.log_likelihood["place"].to_numpy()).mean(axis=(0, 1))
+    assert np.log(chances).mean() == pytest.approx(fitted, abs=0.01)
+    predicted = fit.predict().stack()[pd.MultiIndex.from_frame(train.visits[["user", "place"]])]
+    assert np.corrcoef(chances, predicted)[0, 1] > 0.98
+
+
 def test_an_opening_takes_visits_and_is_worth_some_travel(fit):
     branch = cf.Introduce("branch", like="place 6", features={"x": 5.0, "y": 5.0, "cuisine": "thai"})
     summary = cf.evaluate(fit, branch, size=1000, draws=20).summary()

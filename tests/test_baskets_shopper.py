@@ -12,6 +12,8 @@ from numpyro.infer.util import log_density
 import structural
 from structural import DataError, datasets, shopping
 from structural import counterfactual as cf
+from structural.shopping.baskets import scores
+from structural.shopping.baskets.pairs import Pairs
 
 MODEL = shopping.Shopper(6, 2, controls=["mailer"])
 PLANTED = ["pasta", "sauce", "cola", "own-brand cola", "cat food", "cat litter"]
@@ -55,19 +57,22 @@ def test_price_effects_have_the_true_signs_and_sizes(fit, world):
     assert found.loc[("sauce", "pasta"), "upper"] < 0 < found.loc[("own-brand cola", "cola"), "lower"]
 
 
-@pytest.fixture(scope="module")
-def sampled(world):
-    return dataclasses.replace(MODEL, samples=8).fit(world[0], progress=False)
+def test_a_pair_that_the_screen_missed_gets_an_interval_that_holds_the_truth(fit, world):
+    pairs, pair = fit.tastes.pairs, ["cola", "own-brand cola"]
+    missed = Pairs(*(np.where(fit.items.isin(pair)[:, None], -1, part) for part in (pairs.partners, pairs.pair)))
+    blind = dataclasses.replace(fit, tastes=dataclasses.replace(fit.tastes, pairs=missed))
+    row = blind.complementarity(pair).summary().loc[tuple(pair)]
+    assert abs(row["estimate"]) < 0.1 and row["lower"] < world[2].interactions.loc[tuple(pair)] and row["upper"] < 0.1
+    cross = blind.elasticities("cola", draws=24).summary().loc["own-brand cola"]
+    assert cross["lower"] < world[2].elasticities("cola", 2**13)["own-brand cola"] < cross["upper"]
+    unrelated = fit.complementarity(["cat food", "cat litter"]).summary().loc["cat food", "cat litter"]
+    assert -1.5 < unrelated["lower"] < 0 < unrelated["upper"] < 1
 
 
-def test_sampling_few_items_stays_near_the_exact_softmax(fit, sampled):
-    assert sampled.summary().loc["sensitivity", "estimate"] == pytest.approx(fit.estimates.estimate[0], rel=0.08)
+def test_sampling_items_gives_the_fit_of_the_exact_softmax(fit, world):
+    sampled = dataclasses.replace(MODEL, samples=8).fit(world[0], progress=False)
     for pairs in (shopping.ShopperFit.complements, shopping.ShopperFit.substitutes):
         assert set(pairs(sampled, 2).index) == set(pairs(fit, 2).index)
-
-
-@pytest.mark.xfail(reason="With 8 sampled items, sensitivity is about 5% low: a limit stated in docs/baskets.md.")
-def test_sampling_items_gives_the_fit_of_the_exact_softmax(fit, sampled):
     exact = fit.summary()
     assert (abs(sampled.summary()["estimate"] - exact["estimate"]) < exact["std_error"]).all()
     np.testing.assert_allclose(sampled.own_elasticities(), fit.own_elasticities(), rtol=0.05)
@@ -79,6 +84,11 @@ def test_held_out_baskets_are_predicted_better_than_by_simpler_models(fit, world
     assert set(table.index) == {"Shopper", "no interactions", "Poisson factorization", "popularity"}
     assert (table["lead_lower"].drop("Shopper") > 0).all()
     assert table.loc["Shopper", "item"] == fit.score(world[1])["item"]
+    with pytest.warns(structural.StructuralWarning, match="also fitted"):
+        fitted = fit.score(world[0])["item"]
+    pointwise = scores.by_draw(fit.shoppers(), 4, 0)
+    assert pointwise.shape[1] == fit.idata.log_likelihood.sizes["purchase"] == len(world[0].purchases)
+    assert fitted - 0.1 < pointwise.mean() < fitted
 
 
 def test_predictions_reproduce_sales_and_complete_baskets(fit, world):
@@ -98,7 +108,9 @@ def test_a_deal_counts_the_rest_of_the_basket(fit):
     np.testing.assert_allclose(outcome.quantities["basket_profit"].by_draw[..., 0], profits)
     assert summary.loc[("basket_profit", "all"), "change"] > summary.loc[("profit", "pasta"), "change"]
     assert "consumer_surplus" not in outcome.quantities and "no surplus" in outcome.diagnostics()
-    assert outcome.plot() and outcome.idata.posterior["share"].sizes["draw"] == 40
+    panels = {panel.get_title("left"): panel.get_yticklabels() for panel in outcome.plot().axes}
+    assert [label.get_text() for label in panels["Change in totals"]] == ["basket revenue", "basket profit"]
+    assert "Change in basket size" in panels and outcome.idata.posterior["share"].sizes["draw"] == 40
     gone = cf.evaluate(fit, cf.Remove("cola", "pasta"), draws=0).summary().loc["share"]
     assert gone.loc["cola", "counterfactual"] == 0
     assert gone.loc["sauce", "change"] < 0 < gone.loc["own-brand cola", "change"]

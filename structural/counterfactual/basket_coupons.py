@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import pandas as pd
 
-from structural.counterfactual.coupon_sources import Effects, History, Offer, _effects, _known
+from structural.counterfactual.coupon_sources import Effects, History, Offer, effects_of, known_history
 from structural.errors import DataError
 from structural.numerics.memory import require_memory
 from structural.shopping import ShopperFit, ShoppingData
 from structural.shopping.baskets.data import uncategorised
 from structural.shopping.baskets.demand import BasketDemand
+from structural.shopping.baskets.doubts import spilled
 from structural.shopping.comparison import overlap_findings
 from structural.shopping.keys import positions
 from structural.shopping.latent.guides import each_draw
@@ -53,7 +54,9 @@ class BasketShoppers:
         level = inputs.price_term @ others / max(others.sum(), 1)
         controls = np.column_stack([level, *inputs.controls[..., offer.place]])[period]
         user = positions(panel.users, self.users)[panel.occasion_user]
-        return _known(History(user, period, panel.occasion_trips, panel.prices[period, offer.place], controls, *sums))
+        return known_history(
+            History(user, period, panel.occasion_trips, panel.prices[period, offer.place], controls, *sums)
+        )
 
     def halves(self, seed: int) -> tuple[ShoppingData, ShoppingData]:
         return self._fit.data.split(0.5, seed)
@@ -72,6 +75,7 @@ class BasketShoppers:
         crowd = dataclasses.replace(fit.crowd(self._fit.data), focus=np.arange(len(self.items)) == offer.place)
         program, markets = crowd.program(BasketDemand.by_trip), (crowd.market, crowd.at_price(1 - offer.fraction_off))
         panel, users = crowd.shoppers.baskets.panel, len(self.users)
+        doubts = self._fit.doubts(crowd.focus)
         chunks = -(-users // crowd.size)
         user = np.arange(chunks * crowd.size) % users
         weights, ends = (panel.user_trips / np.bincount(user))[user], np.cumsum(panel.occasion_trips)
@@ -85,8 +89,9 @@ class BasketShoppers:
             occasions = np.searchsorted(ends, trip, side="right")
             parameters = crowd.draw_for(occasions, weights[rows], length, rng, sort=False)
             trips, parameters = parameters.trips, jax.device_put(parameters)
-            before, after = (np.asarray(program(parameters, market)).T for market in markets)
-            found = _effects(offer, crowd.market.prices[trips.period].T, before, after)
+            before, after = (np.asarray(program(parameters, market)) for market in markets)
+            after = spilled(before, after, doubts, np.random.default_rng([seed, draw, 1]))
+            found = effects_of(offer, crowd.market.prices[trips.period].T, before.T, after.T)
             return np.stack([np.bincount(own, part * trips.weight, users) for part in found])
 
         found = np.reshape(

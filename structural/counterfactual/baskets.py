@@ -12,7 +12,8 @@ import numpy as np
 
 from structural.counterfactual.checks import extrapolation_findings
 from structural.counterfactual.plan import Plan, number
-from structural.counterfactual.quantities import _with_change
+from structural.counterfactual.preparation import prepare
+from structural.counterfactual.quantities import with_change
 from structural.counterfactual.scenarios import Introduce, Scenario
 from structural.counterfactual.setting import Setting
 from structural.counterfactual.supply import item_values
@@ -23,19 +24,18 @@ from structural.results.outcome import ALL, Outcome, Quantity
 from structural.results.result import Finding
 from structural.shopping import PlacesFit, ShopperFit
 from structural.shopping.baskets.demand import BasketDemand
+from structural.shopping.baskets.doubts import spilled
 from structural.shopping.latent.guides import each_draw
 from structural.shopping.places.economics import choose
 
 # The point estimate is a mean over draws: at the mean of a user's tastes their rare choices would be far too rare.
 _POINT_DRAWS = 32
-Prepare = Callable[..., tuple[Setting, Plan, np.ndarray, list[str]]]
 
 
 @in_float64
 def solve_baskets(
     fit: ShopperFit,
     scenarios: Sequence[Scenario],
-    prepare: Prepare,
     *,
     costs: Mapping[Any, float] | None = None,
     margin: float | None = None,
@@ -60,11 +60,13 @@ def solve_baskets(
     costs = _costs(before, costs, margin)
     crowd = dataclasses.replace(crowd, focus=_touched(before, after))
     program = crowd.program(BasketDemand.quantities)
+    doubts = None if draws == 0 else fit.doubts(crowd.focus)
     takings = [before.prices, plan.changed.tax.undo(after.prices), after.prices]
 
     def totals(_: int, rng: np.random.Generator) -> dict[str, np.ndarray]:
         parameters = jax.device_put(crowd.draw(rng))
         bought = [before.weights[:, None] * np.asarray(program(parameters, market)) for market in (before, after)]
+        bought[1] = spilled(bought[0], bought[1], doubts, rng)
         sums = [before.size * (bought[min(at, 1)] * prices).sum(axis=0) for at, prices in enumerate(takings)]
         return {"share": np.sum(bought, axis=1), "revenue": np.array(sums[:2]), "tax": np.sum(sums[2] - sums[1])}
 
@@ -97,7 +99,6 @@ def solve_baskets(
 def solve_places(
     fit: PlacesFit,
     scenarios: Sequence[Scenario],
-    prepare: Prepare,
     *,
     at: Any = None,
     size: float | None = None,
@@ -181,11 +182,11 @@ def _over_draws(totals: Callable[..., Any], draws: int, seed: int, progress: boo
 
 
 def _by_item(levels: np.ndarray, plan: Plan, kept: np.ndarray) -> Quantity:
-    return Quantity(tuple(plan.labels[kept]), _with_change(levels[..., kept])[:, None])
+    return Quantity(tuple(plan.labels[kept]), with_change(levels[..., kept])[:, None])
 
 
 def _overall(levels: np.ndarray) -> Quantity:
-    return Quantity(ALL, _with_change(levels)[:, None, :, None])
+    return Quantity(ALL, with_change(levels)[:, None, :, None])
 
 
 def _outcome(
@@ -198,9 +199,4 @@ def _outcome(
 ) -> Outcome:
     problems = tuple(finding for finding in fit.findings if finding.problem)
     title, solved = "; ".join(map(str, scenarios)) or "No change", np.ones((max(draws, 1), 1), bool)
-    outcome = Outcome(title, found, solved, draws > 0, tuple(notes), tuple(findings), problems)
-    outcome.warn_of_problems()
-    return outcome
-
-
-SOLVERS: dict[type, Callable[..., Outcome]] = {ShopperFit: solve_baskets, PlacesFit: solve_places}
+    return Outcome(title, found, solved, draws > 0, tuple(notes), tuple(findings), problems)

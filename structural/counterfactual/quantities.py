@@ -24,7 +24,7 @@ def collect(
 
     def by_item(levels: np.ndarray, kept: np.ndarray) -> Quantity:
         codes, labels = setting.item_codes(plan.labels[kept])
-        values = _with_change(levels if kept.all() else levels[..., kept])
+        values = with_change(levels if kept.all() else levels[..., kept])
         np.copyto(values, np.nan, where=~converged[:, None, market_of[kept]])
         return Quantity(
             labels, values[:, None], None if setting.markets is None else np.stack([market_of[kept], codes])
@@ -41,18 +41,18 @@ def collect(
         found["profit"] = by_item(raw["profit"], costed)
     else:
         found["revenue"] = by_item(raw.pop("revenue"), products)
-    taxes = _with_change(raw["tax_revenue"])
-    surplus = _with_change(raw.get("consumer_surplus", np.nan * raw["tax_revenue"]))
+    taxes = with_change(raw["tax_revenue"])
+    surplus = with_change(raw.get("consumer_surplus", np.nan * raw["tax_revenue"]))
     surplus[:, 2] = raw.get("area", surplus[:, 2])
     found["consumer_surplus"] = overall(surplus, has_surplus)
     if (plan.changed.tax.factor != 1).any() or plan.changed.tax.shift.any():
         found["tax_revenue"] = overall(taxes)
     if sets_prices:
-        profits = _with_change(market_totals(np.where(products, raw.pop("profit"), 0.0), market_of))
+        profits = with_change(market_totals(np.where(products, raw.pop("profit"), 0.0), market_of))
         found["welfare"] = overall(surplus + profits + taxes, has_surplus)
         raw["cost"][:, 0, ~plan.baseline.market.available.any(axis=0)] = np.nan
         found["cost"] = by_item(raw.pop("cost"), products)
-        found["hhi"] = overall(_with_change(raw["hhi"]))
+        found["hhi"] = overall(with_change(raw["hhi"]))
     return found
 
 
@@ -62,5 +62,6 @@ def market_totals(values: np.ndarray, market_of: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values[..., order], np.flatnonzero(np.diff(market_of[order], prepend=-1)), axis=-1)
 
 
-def _with_change(levels: np.ndarray) -> np.ndarray:
+def with_change(levels: np.ndarray) -> np.ndarray:
+    """The two worlds along the second axis, and then their difference."""
     return np.concatenate([levels, np.diff(levels, axis=1)], axis=1)

@@ -18,8 +18,8 @@ from structural.counterfactual.equilibrium import (
     for_sale,
     recover_costs,
 )
-from structural.counterfactual.evaluation import prepare
 from structural.counterfactual.plan import Economy
+from structural.counterfactual.preparation import prepare
 from structural.counterfactual.running import rules_for, run
 from structural.counterfactual.setting import Setting
 from structural.counterfactual.simulation import Arrays, Inputs, Rules, calibrated, concentration, settle, worlds

@@ -1,5 +1,6 @@
 """The result of a counterfactual."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,6 +28,8 @@ ALL = ("all",)
 _MENTIONED = 2
 # Quantities that have a table of their own, not rows of the summary.
 _APART = ("cost", "hhi")
+# Totals that are in money, and so can share an axis.
+_MONEY = re.compile("revenue|profit|welfare|cost|payment|consumer_surplus|bidder_surplus")
 
 
 @storable
@@ -172,15 +175,18 @@ class Outcome(Result):
         return Diagnostics([*self.findings, *(Finding(f"In the fit: {f.message}", True) for f in self.fit_findings)])
 
     def plot(self, level: float = 0.95) -> "Figure":
-        """The change in each quantity, with its interval."""
+        """The change in each quantity, with its interval. Only totals in the same unit share an axis."""
         summary = self.summary(level).dropna(subset="change")
-        totals = summary[summary.index.get_level_values("quantity").map(lambda q: self.quantities[q].items == ALL)]
-        panels = {name: rows.droplevel(0) for name, rows in summary.drop(totals.index).groupby(level=0, sort=False)}
-        if len(totals):
-            panels["totals"] = totals.droplevel(1).rename(index=lambda name: name.replace("_", " "))
-        tallest = min(max(map(len, panels.values())), plots.MAX_ROWS)
-        figure, axes = plots.new_figure(len(panels), 1.2 + 0.28 * tallest, columns=2, width=4.2)
+        panels = {name: rows.droplevel(0) for name, rows in summary.groupby(level=0, sort=False)}
+        if len(money := [name for name in panels if _MONEY.search(name) and self.quantities[name].items == ALL]) > 1:
+            panels["totals"] = pd.concat([panels.pop(name).set_axis([name.replace("_", " ")]) for name in money])
+        panels = dict(sorted(panels.items(), key=lambda panel: -min(len(panel[1]), plots.MAX_ROWS)))
+        heights = [1.2 + 0.28 * min(len(rows), plots.MAX_ROWS) for rows in panels.values()][::2]
+        figure, axes = plots.new_figure(len(panels), float(np.mean(heights)), columns=2, width=4.2)
+        axes[0].get_gridspec().set_height_ratios([height - 0.7 for height in heights])
         for panel, (name, rows) in zip(axes, panels.items(), strict=True):
+            if len(rows) > plots.MAX_ROWS:
+                rows = rows.sort_values("change", key=abs, ascending=False, kind="stable")
             change, lower, upper = (rows[column] for column in ("change", "change_lower", "change_upper"))
             plots.interval_panel(panel, list(rows.index), change, lower, upper, f"Change in {name.replace('_', ' ')}")
         intervals = f", with {level:.0%} intervals" * self.has_draws

@@ -19,6 +19,8 @@ from structural.shopping.panel import Panel
 
 # Steps run side by side in this many lanes, each a queue of whole trips, so that sums along trips are vector work.
 LANES = 16
+# Beyond this, a wrong guess at an item's rate would give its late times great weights.
+_MAX_HAZARD = 6.0
 
 
 def uncategorised(data: Any, asker: str) -> ShoppingData:
@@ -146,8 +148,18 @@ class Steps(NamedTuple):
     joined: Any
 
 
-def steps_of(baskets: Baskets, users: np.ndarray, partners: np.ndarray, orders: int, rng: np.random.Generator) -> Steps:
-    """Items enter at uniform times. Orders come in mirrored pairs, and their times are stratified."""
+def steps_of(
+    baskets: Baskets,
+    users: np.ndarray,
+    partners: np.ndarray,
+    orders: int,
+    rng: np.random.Generator,
+    haste: tuple[np.ndarray, np.ndarray] | None = None,
+) -> Steps:
+    """Items enter at random times: uniform ones, or with a `haste` sooner the higher their rates.
+
+    `haste` holds rates by `[user, item]`, and the expected length of each trip.
+    """
     trips, slot = rows_of(users, baskets.user_starts)
     size = baskets.size[trips]
     bought, owner = baskets.item[ranges(baskets.starts[trips], size)], np.repeat(np.arange(len(trips)), size)
@@ -155,11 +167,15 @@ def steps_of(baskets: Baskets, users: np.ndarray, partners: np.ndarray, orders: 
     trip, buying = np.repeat(np.arange(len(trips)), size + 1), ranges(first, size)
     rank = np.arange(len(trip)) - first[trip]
 
-    half = orders // 2
-    strata = rng.permuted(np.broadcast_to(np.arange(half), (len(bought), half)), axis=1)
-    times = (strata + rng.random(strata.shape)) / orders
-    times = np.where(rng.random(strata.shape) < 0.5, times, 1 - times)
-    times = np.hstack([times, 1 - times])
+    times, offset = _uniforms(len(bought), orders, rng), np.zeros((len(trips), orders))
+    if haste is not None:
+        # Given that an item entered, the time at which it did is a truncated exponential.
+        hazard = np.clip(haste[0][slot[owner], bought] * haste[1][owner], 1e-3, _MAX_HAZARD)[:, None].astype(float)
+        times = -np.log1p(times * np.expm1(-hazard)) / hazard
+        by_owner = sparse.csr_array(
+            (np.ones(len(owner)), np.arange(len(owner)), np.append(0, np.cumsum(size))), (len(trips), len(owner))
+        )
+        offset = by_owner @ (hazard * times - np.log(hazard / -np.expm1(-hazard)))
     order = np.argsort(owner[:, None] + times, axis=0)
     item, ends = np.zeros((len(trip), orders), np.int32), np.ones((len(trip), orders))
     item[buying], ends[buying] = bought[order], np.take_along_axis(times, order, axis=0)
@@ -177,11 +193,19 @@ def steps_of(baskets: Baskets, users: np.ndarray, partners: np.ndarray, orders: 
     lane, begins = dealt(size + 1, LANES)[:2]
     first = begins * LANES + lane
     rows = first[trip] + rank * LANES
-    parts = [slot, baskets.period[trips], 1.0 * size, np.ones(len(trips)), first, np.zeros((len(trips), orders))]
+    parts = [slot, baskets.period[trips], 1.0 * size, np.ones(len(trips)), first, offset]
     for values in (trip, rank, 1.0 * (rank < size[trip]), item, gap, item[:, 0], earlier, joined):
         parts.append(np.zeros(((rows.max(initial=0) // LANES + 1) * LANES, *values.shape[1:]), values.dtype))
         parts[-1][rows] = values
     return Steps(*(part.astype({"f": np.float32, "i": np.int32, "b": bool}[part.dtype.kind]) for part in parts))
+
+
+def _uniforms(count: int, orders: int, rng: np.random.Generator) -> np.ndarray:
+    """By `[count, order]`, stratified and in mirrored pairs."""
+    strata = rng.permuted(np.broadcast_to(np.arange(orders // 2), (count, orders // 2)), axis=1)
+    times = (strata + rng.random(strata.shape)) / orders
+    times = np.where(rng.random(strata.shape) < 0.5, times, 1 - times)
+    return np.hstack([times, 1 - times])
 
 
 def dealt(loads: np.ndarray, queues: int) -> np.ndarray:

@@ -16,11 +16,15 @@ from structural.inference.fits import Fit
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
 from structural.results.checks import PredictiveCheck
+from structural.results.inference_data import on_request
 from structural.results.table import Table
 from structural.shopping.baskets import completion, relations, reports, responses, scores
 from structural.shopping.baskets.crowds import Crowd
 from structural.shopping.baskets.data import Baskets, uncategorised
 from structural.shopping.baskets.demand import BasketDemand, BasketParameters
+from structural.shopping.baskets.doubts import Doubts
+from structural.shopping.baskets.economics import Links
+from structural.shopping.baskets.pairs import Chance
 from structural.shopping.baskets.tastes import Shoppers, Tastes
 from structural.shopping.comparison import overlap_findings
 from structural.shopping.data import ShoppingData, require_draws
@@ -70,7 +74,8 @@ class ShopperFit(Fit):
     def complementarity(self, items: Any = None, *, draws: int = 200, seed: int = 0) -> Table:
         """What one item adds to the other's utility when it is alone in the basket. Substitutes are negative."""
         self.require_pairs()
-        return self._relation("complementarity", relations.complementarity, items, draws, seed)
+        doubts = Doubts(self._chance, self._links, *self._cells(items))
+        return self._relation("complementarity", relations.complementarity, items, draws, seed, doubts)
 
     def exchangeability(self, items: Any = None, *, draws: int = 200, seed: int = 0) -> Table:
         """How differently two items sway the rest of the basket. Near zero, one can stand in for the other."""
@@ -143,10 +148,9 @@ class ShopperFit(Fit):
             raise DataError(
                 f"Each of {len(columns):,} prices needs a simulation. Name items=, or call own_elasticities()."
             )
-        found = responses.cross(self.crowd(at), columns, draws, seed)[:, rows]
-        return table_of_draws(
-            "elasticity", found, self.items[rows].rename("share"), self.items[columns].rename("price")
-        )
+        fitted, doubted = responses.cross(self.crowd(at), columns, self.doubts, draws, seed)[:, :, rows]
+        labels = (self.items[rows].rename("share"), self.items[columns].rename("price"))
+        return Table.of("elasticity", pd.DataFrame(fitted.mean(axis=0), *labels), lambda: doubted)
 
     def own_elasticities(self, *, at: ShoppingData | None = None, draws: int = 100, seed: int = 0) -> Table:
         """Each item's response to its own price. With look-ahead, it leaves out what comes back through other items."""
@@ -192,6 +196,9 @@ class ShopperFit(Fit):
     def crowd(self, data: ShoppingData | None = None) -> Crowd:
         return Crowd(self.design, self.shoppers(data), np.zeros(len(self.items), bool))
 
+    def doubts(self, focus: np.ndarray) -> Doubts | None:
+        return Doubts.about(self._chance, self._links, focus) if self.model.interactions and focus.any() else None
+
     def purchase_scores(self, held_out: ShoppingData) -> np.ndarray:
         for finding in overlap_findings(self.data, uncategorised(held_out, "score()")):
             warn(finding.message)
@@ -213,25 +220,41 @@ class ShopperFit(Fit):
     def _baskets(self) -> Baskets:
         return Baskets.of(self.design, self.data)
 
+    @cached_property
+    def _chance(self) -> Chance:
+        return Chance(self._baskets)
+
+    @property
+    def _links(self) -> Links:
+        return self._interacting.links(self.tastes.guides.centre())
+
     def _cells(self, items: Any) -> tuple[np.ndarray, np.ndarray]:
         everything = np.arange(len(self.items))
         columns = everything if items is None else located(items, self.items, "item", "items=")
         return columns if pd.api.types.is_list_like(items) else everything, columns
 
-    def _relation(self, name: str, relation: Callable[..., np.ndarray], items: Any, draws: int, seed: int) -> Table:
+    def _relation(
+        self,
+        name: str,
+        relation: Callable[..., np.ndarray],
+        items: Any,
+        draws: int,
+        seed: int,
+        doubts: Doubts | None = None,
+    ) -> Table:
         require_draws(draws, seed)
         (rows, columns), tastes = self._cells(items), self._interacting
         require_memory(4.0 * len(rows) * len(self.items), f"The {name} of {len(rows):,} items", "Name fewer items=.")
 
+        def one(_: int, rng: np.random.Generator) -> np.ndarray:
+            found = relation(relations.drawn_links(tastes, rng), rows, columns)
+            return found if doubts is None else doubts.interactions(found, rng)
+
         def drawn() -> np.ndarray:
             require_memory(2.0 * draws * len(rows) * len(columns), f"{draws:,} draws of it", "Name fewer items=.")
-            return np.array(
-                each_draw(
-                    lambda _, rng: relation(relations.drawn_links(tastes, rng), rows, columns), draws, seed, "Draws"
-                )
-            )
+            return np.array(each_draw(one, draws, seed, "Draws"))
 
-        centre = relation(tastes.links(tastes.guides.centre()), rows, columns).astype(float)
+        centre = relation(self._links, rows, columns).astype(float)
         return Table.of(name, pd.DataFrame(centre, self.items[rows], self.items[columns].rename("other")), drawn)
 
     def _pairs(self, sign: int, count: int, draws: int, seed: int) -> Table:
@@ -239,9 +262,15 @@ class ShopperFit(Fit):
         require_draws(draws, seed)
         self.require_pairs()
         pairs, rng = relations.strongest(self._interacting, sign, count), np.random.default_rng(seed)
-        found = np.array([relations.paired(relations.drawn_links(self.tastes, rng), *pairs) for _ in range(draws)])
+        (rows, row), (columns, column) = (np.unique(side, return_inverse=True) for side in pairs)
+        doubts, fitted = Doubts(self._chance, self._links, rows, columns), np.zeros((len(rows), len(columns)))
+        found = np.zeros((draws, len(row), 1))
+        for draw in found:
+            fitted[row, column] = relations.paired(relations.drawn_links(self.tastes, rng), *pairs)
+            draw[:, 0] = doubts.interactions(fitted, rng)[row, column]
         index = pd.MultiIndex.from_arrays([self.items[side] for side in pairs], names=["item", "other"])
-        return table_of_draws("complementarity", found[..., None], index)
+        centre = pd.DataFrame({"complementarity": relations.paired(self._links, *pairs)}, index, dtype=float)
+        return Table.of("complementarity", centre, lambda: found)
 
     @property
     def _interacting(self) -> Tastes:
@@ -250,4 +279,9 @@ class ShopperFit(Fit):
         return self.tastes
 
     def _data_groups(self) -> dict[str, xr.Dataset]:
-        return {"observed_data": xr.Dataset({"item": ("purchase", self._baskets.item)})}
+        shape = (*self.estimates.draws.shape[:2], len(self._baskets.item))
+        pointwise = partial(scores.by_draw, self.shoppers(), shape[0] * shape[1], self.settings.seed)
+        return {
+            "log_likelihood": xr.Dataset({"item": on_request(("chain", "draw", "purchase"), shape, float, pointwise)}),
+            "observed_data": xr.Dataset({"item": ("purchase", self._baskets.item)}),
+        }

@@ -62,8 +62,8 @@ class Shopper:
         habits: Give each user a liking of their own for each item, beyond the factors.
         look_ahead: Shoppers value an item also for what it does to their next choice, among the 32 best sellers or
             as many as are given here.
-        samples: The number of items that a step evaluates. By default 128 on large data and up to 512 on small.
-            With no more items than this, it evaluates all.
+        samples: The number of items that a step of the first round of epochs evaluates; 128 by default. Later rounds
+            evaluate at least as many, and on small data all.
         orders: How many random orders of each basket are weighed, an even number. By default 16 on large data and up
             to 64 on small.
         priors: NumPyro distributions for `log_sensitivity`, `controls`, `intercept`, `pairs`, `log_checkout_shape`,
@@ -123,8 +123,9 @@ class Shopper:
         starts = first_values(baskets, {t.name: t.width for t in tables}, np.random.default_rng(settings.seed))
         estimation = model._estimation(baskets, store, tables, settings)
         guides, exposure, solution = estimation.run(starts)
-        guides, excess = widened(guides, baskets)
-        tastes = Tastes(guides, exposure, store.horizon, bool(store.never_empty), Pairs(store.partners, store.pair))
+        pairs = Pairs(store.partners, store.pair)
+        guides, excess = widened(guides, baskets, pairs)
+        tastes = Tastes(guides, exposure, store.horizon, bool(store.never_empty), pairs)
         findings = (
             solution.finding("SVI"),
             *reports.findings(model, baskets, tastes, excess, estimation.samples),

@@ -3,6 +3,9 @@
 A basket's log-probability is convex in its sums of rates over all the items. So it lies above its tangent, which is
 linear in those sums, and a sample of the items estimates the tangent without bias. Each basket keeps a running mean of
 its sums, at which the tangent touches. The bound is then tight, up to the noise in that mean.
+
+That noise flattens the fit, and so does the optimiser's scaling of noisy slopes. So a control, a like sum that is known
+for all the items, leaves the sample only the difference to estimate.
 """
 
 from dataclasses import dataclass
@@ -22,7 +25,7 @@ from structural.shopping.stage import add_up, take
 
 # How fast the running means forget, when items are sampled.
 _FORGET = 0.25
-_TAKEN = -1e9
+_TAKEN, _TINY = -1e9, 1e-12
 
 
 class Block(NamedTuple):
@@ -44,8 +47,8 @@ class Store(NamedTuple):
 
 class Running(NamedTuple):
     """Attributes:
-    totals: By trip, those of `economics.log_probability` over the user's sum of rates at usual prices.
-    exposure: By user, their expected purchases over that sum.
+    totals: By trip, those of `economics.log_probability` over the sum of the control.
+    exposure: By user, their expected purchases over their sum of rates at usual prices.
     relative: By `[user, item]`, the item's own exposure over the user's. None without habits.
     """
 
@@ -63,7 +66,10 @@ class Walked(NamedTuple):
 
 @dataclass(frozen=True)
 class BasketBound(Latent):
+    """The control is each user's rates at usual prices, or `by_trip` each trip's rates while its basket is empty."""
+
     samples: int
+    by_trip: bool = False
 
     def likelihood(self, values: Values, settled: Running, block: Block, common: Common, noise: Noise) -> Any:
         steps, store = block.steps, common.arrays
@@ -71,8 +77,7 @@ class BasketBound(Latent):
         items, weights = self._sample(block.inclusion, len(taste.T), noise.uniform((1,)))
         walked = walk(values, taste, steps, store, items)
         totals, usual = totals_of(walked.rates @ weights, steps), economics.rates(taste)
-        whole, seen = (part[steps.user, None] for part in (usual.sum(axis=1), usual[:, items] @ weights))
-        # The sum at usual prices is known for all the items, which takes most of the noise out of the sample.
+        whole, seen = self._control(values, taste, steps, store, items, weights)
         totals += settled.totals * (whole - seen)
         point = stop_gradient(totals if block.inclusion is None else settled.totals * whole)
 
@@ -88,7 +93,8 @@ class BasketBound(Latent):
 
         forget, pressure = 1.0 if block.inclusion is None else _FORGET, -slopes[1]
         moved = jnp.maximum(settled.totals + forget * (totals / whole - settled.totals), (1 - forget) * settled.totals)
-        exposure, relative = add_up((pressure * point / whole).sum(axis=1), steps.user, len(taste)), settled.relative
+        exposure = add_up((pressure * point).sum(axis=1), steps.user, len(taste)) / usual.sum(axis=1)
+        relative = settled.relative
         if relative is not None:
             expected = _expected(walked.rates, pressure, steps, len(taste))
             found = expected / jnp.maximum(usual[:, items] * exposure[:, None], 1e-30)
@@ -99,14 +105,20 @@ class BasketBound(Latent):
         """By `[trip, order]`: the log of its integrand, and its `Running.totals`."""
         steps, taste = block.steps, _with_habits(values, settled, block.steps)[0]
         items, weights = self._sample(block.inclusion, len(taste.T), uniform)
-        walked, whole = walk(values, taste, steps, store, items), economics.rates(taste).sum(axis=1)[steps.user, None]
-        totals = totals_of(walked.rates @ weights, steps)
-        # The sum at the first step is the same in every order, and its running mean is less noisy than this sample.
-        totals = totals[:, :-1] / (
-            whole if block.inclusion is None else totals[:, -1:] / settled.totals[:, -1:] + 1e-20
+        walked, (whole, seen) = (
+            walk(values, taste, steps, store, items),
+            self._control(values, taste, steps, store, items, weights),
         )
-        shape = jnp.exp(values["log_checkout_shape"][0, 0])
-        return economics.by_order(walked.chosen, totals * whole, steps.size, shape), totals
+        totals, shape = totals_of(walked.rates @ weights, steps) / seen, jnp.exp(values["log_checkout_shape"][0, 0])
+        return economics.by_order(walked.chosen + steps.offset, totals[:, :-1] * whole, steps.size, shape), totals
+
+    def _control(self, values: Values, taste: Any, steps: Steps, store: Store, items: Any, weights: Any) -> Any:
+        """By `[trip, 1]`: its sum over all the items, and the sample's estimate of that."""
+        if self.by_trip:
+            rates = [economics.rates(_appeal(values, taste, steps, store, own)) for own in (slice(None), items)]
+            return rates[0].sum(axis=1, keepdims=True) + _TINY, (rates[1] @ weights)[:, None] + _TINY
+        usual = economics.rates(taste)
+        return usual.sum(axis=1)[steps.user, None], (usual[:, items] @ weights)[steps.user, None]
 
     def _sample(self, inclusion: Any, count: int, uniform: Any) -> tuple[Any, Any]:
         """Systematic sampling, and the inverse of each sampled item's chance."""
@@ -127,9 +139,7 @@ def walk(values: Values, taste: Any, steps: Steps, store: Store, items: Any) -> 
 
     def on_offer(columns: Any) -> tuple[Any, Any]:
         """The appeal of these items and the basket's pull on them, by `[step, order, column]`."""
-        level = take(taste[:, columns], steps.user) + economics.season(values, steps.period, columns)
-        shelf = store.shelf[steps.period[:, None], columns]
-        by_trip = economics.appeal(level, take(sensitivity[:, columns], steps.user), slopes[columns], shelf)
+        by_trip = _appeal(values, taste, steps, store, columns)
         rows = given.reshape(steps.item.size, -1) @ links.taking[columns].T
         slots = jnp.full(len(slopes) + 1, len(columns)).at[columns].set(jnp.arange(len(columns)))
         # An item rules itself out by an interaction with itself.
@@ -156,6 +166,14 @@ def walk(values: Values, taste: Any, steps: Steps, store: Store, items: Any) -> 
     chosen = economics.utility(own[..., None], pull[..., None], count, ahead(steps.item[..., None]))[..., 0]
     rates = economics.rates(economics.utility(*on_offer(items), count, ahead(items)))
     return Walked(rates, add_up(jnp.where(steps.buys[:, None] > 0, chosen, 0), steps.trip, len(steps.user)))
+
+
+def _appeal(values: Values, taste: Any, steps: Steps, store: Store, columns: Any) -> Any:
+    """By `[trip, column]`."""
+    level = take(taste[:, columns], steps.user) + economics.season(values, steps.period, columns)
+    sensitivity = take(economics.sensitivity(values)[:, columns], steps.user)
+    shelf = take(store.shelf[:, columns], steps.period)
+    return economics.appeal(level, sensitivity, economics.control_slopes(values)[columns], shelf)
 
 
 def totals_of(by_step: Any, steps: Steps) -> Any:

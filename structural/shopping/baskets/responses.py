@@ -1,6 +1,7 @@
 """Price elasticities of whole baskets, by draw."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from structural.numerics.precision import in_float64
 from structural.shopping.baskets.crowds import Crowd
 from structural.shopping.baskets.demand import BasketDemand
+from structural.shopping.baskets.doubts import Doubts, spilled
 from structural.shopping.latent.guides import each_draw
 
 # Slopes are taken between prices this far either side of the observed ones, in logs.
@@ -15,22 +17,26 @@ _STEP = 0.1
 
 
 @in_float64
-def cross(crowd: Crowd, items: np.ndarray, draws: int, seed: int) -> np.ndarray:
-    """`[draw, item, price]` for the prices of `items`."""
+def cross(
+    crowd: Crowd, items: np.ndarray, doubts: Callable[[np.ndarray], Doubts | None], draws: int, seed: int
+) -> np.ndarray:
+    """`[draw, item, price]` for the prices of `items`: as the fit has them, and then with the `doubts` of each."""
     crowds = [dataclasses.replace(crowd, focus=np.arange(len(crowd.focus)) == item) for item in items]
     program, weights = crowds[0].program(BasketDemand.quantities), crowd.market.weights
+    doubted = [doubts(own.focus) for own in crowds]
 
     def column(at: int, rng: np.random.Generator) -> list[np.ndarray]:
         own = crowds[at % len(crowds)]
         parameters = own.draw(rng)
-        return [weights @ np.asarray(program(parameters, own.at_price(np.exp(step)))) for step in (-_STEP, _STEP)]
+        low, high = (weights @ np.asarray(program(parameters, own.at_price(np.exp(step)))) for step in (-_STEP, _STEP))
+        return [low, high, spilled(low, high, doubted[at % len(crowds)], rng)]
 
-    found = np.reshape(each_draw(column, draws * len(items), seed, "Elasticities"), (draws, len(items), 2, -1))
-    low, high = np.moveaxis(found, (2, 1), (0, 3))
+    found = np.reshape(each_draw(column, draws * len(items), seed, "Elasticities"), (draws, len(items), 3, -1))
+    low, high = (found := np.moveaxis(found, (2, 1), (0, 3)))[0], found[1:]
     with np.errstate(all="ignore"):
         own = np.log(high / low)
         # Of another item, the level is known far better from all the draws than from one draw's few trips.
-        others = 2 * (high - low) / (high + low).mean(axis=0)
+        others = 2 * (high - low) / (high[0] + low).mean(axis=0)
     return np.where(np.arange(len(crowd.focus))[:, None] == items, own, others) / (2 * _STEP)
 
 

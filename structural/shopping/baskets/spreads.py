@@ -1,4 +1,4 @@
-"""Standard deviations for the slopes of price and controls that allow for what independent guides leave out.
+"""Standard deviations for the slopes of price, controls and pairs that allow for what independent guides leave out.
 
 A guide's spread holds everything else fixed, and takes every trip as independent. But deals come with promotions, and
 everyone who shops in one period shares whatever else moved an item's demand then. So each item's sales by period are
@@ -9,10 +9,11 @@ import numpy as np
 
 from structural.shopping.baskets import economics
 from structural.shopping.baskets.data import Baskets
+from structural.shopping.baskets.pairs import Chance, Pairs
 from structural.shopping.latent.guides import Guides
 
 
-def widened(guides: Guides, baskets: Baskets) -> tuple[Guides, float]:
+def widened(guides: Guides, baskets: Baskets, pairs: Pairs) -> tuple[Guides, float]:
     """The guides, and the typical ratio of a price slope's sandwich variance to its Poisson variance."""
     values, controls = guides.centre(), baskets.shelf.shape[2] - 2
     sensitivity = np.exp(values["log_sensitivity"][0] + values["item_sensitivity"][:, 0])
@@ -26,7 +27,26 @@ def widened(guides: Guides, baskets: Baskets) -> tuple[Guides, float]:
     pooled = 1 / np.sqrt((information / excess).sum(axis=0) + 1)[None]
     spreads = {"item_sensitivity": own[:, :1], "item_controls": own[:, 1:]}
     spreads |= {"log_sensitivity": pooled[:, :1], "controls": pooled[:, 1:]}
+    spreads |= {"pairs": _pair_spreads(values["pairs"], pairs, baskets)} if pairs.count else {}
     return guides.with_spreads(spreads), float(np.average(excess[:, 0], weights=information[:, 0] + 1e-9))
+
+
+def _pair_spreads(values: np.ndarray, pairs: Pairs, baskets: Baskets) -> np.ndarray:
+    """From the trips that each pair shares. The guides take the orders as known, and the two items' levels as well.
+
+    A shared trip tells as much as the square of the mean of `1 / count` when the later item enters.
+    """
+    first, place = np.nonzero(pairs.partners > np.arange(len(pairs.partners))[:, None])
+    second, pair, columns = pairs.partners[first, place], pairs.pair[first, place], baskets.by_trip.tocsc()
+    count = np.arange(1, max(baskets.size.max(), 2))
+    chances = count * np.exp(values[pair] / count)
+    told = (np.cumsum(chances / count, axis=1) / np.cumsum(chances, axis=1)) ** 2
+    trip, shared = (columns[:, first] * columns[:, second]).nonzero()
+    information = np.bincount(shared, told[shared, baskets.size[trip] - 2], len(pair))
+    spreads = np.zeros_like(values)
+    # One trip's worth stands in for a pair that shares none.
+    spreads[pair, 0] = 1 / np.sqrt(Chance(baskets).dispersion(first, second) * information + 1)
+    return spreads
 
 
 def _slopes(guides: Guides, baskets: Baskets, sensitivity: np.ndarray, priors: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -97,7 +97,9 @@ class Climb:
         if held is not None:
             shared = ({axis: self._guide_of(held, axis) for axis in shared[0]}, self._log_scales(held))
         common = Common(jax.tree.map(np.float32, dict(self.priors)), np.float32(1 / len(self.members)), self.arrays)
-        optimiser = Optimiser(self.objective, shared, rows[0], self.settled[0], self.blocks[0], common)
+        optimiser = Optimiser(
+            self.objective, shared, rows[0], self.settled[0], self.blocks[0], common, len(self.members)
+        )
         schedule = Schedule(tolerance, settings.max_steps or _MAX_EPOCHS, rates, learn_shared=held is None)
         rng = np.random.default_rng([settings.seed, 1])
         solution = optimiser.run(rows, self.settled, self.blocks, schedule, rng, description, settings.progress)

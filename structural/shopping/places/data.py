@@ -25,6 +25,8 @@ _COLUMNS = {
     "users": ("user",),
     "distances": ("user", "place", "distance"),
 }
+# Two tables that are numbered from zero and sorted alike can agree in this part of their rows.
+_BY_CHANCE = 0.5
 
 
 class Visits(NamedTuple):
@@ -133,6 +135,24 @@ class PlaceData:
         if not isinstance(held_out, float) or (part := chance < held_out).all() or not part.any():
             raise DataError(f"held_out={held_out!r} leaves one part of these {len(keys):,} visits empty.")
         return self.select(~part), self.select(part)
+
+    def shared_with(self, other: "PlaceData") -> int:
+        """How many of these visits are rows of `other` too, or zero if repeat visits could explain them.
+
+        Visits have no labels, and people return to places. So unless all match, the index must match too.
+        """
+        columns = [name for name in self.visits.columns if name in other.visits.columns]
+
+        def matched(index: bool) -> int:
+            own, others = (
+                pd.util.hash_pandas_object(data.visits[columns].astype(str), index=index).value_counts()
+                for data in (self, other)
+            )
+            return int(np.minimum(own, others.reindex(own.index, fill_value=0)).sum())
+
+        if (alike := matched(False)) == max(len(self.visits), len(other.visits)):
+            return alike
+        return same if (same := matched(True)) > _BY_CHANCE * min(len(self.visits), len(other.visits)) else 0
 
     def _distances(self, users: pd.Index, places: pd.Index, table: pd.DataFrame) -> tuple[Any, np.ndarray, np.ndarray]:
         if self.distances is not None:

@@ -13,6 +13,7 @@ from structural.errors import DataError, require_count, warn
 from structural.inference.fits import Fit
 from structural.numerics.memory import require_memory
 from structural.results.checks import PredictiveCheck
+from structural.results.inference_data import on_request
 from structural.results.table import Table
 from structural.shopping.columns import Columns
 from structural.shopping.data import require_draws
@@ -72,19 +73,14 @@ class PlacesFit(Fit):
     def score(self, held_out: PlaceData, *, seed: int = 0) -> pd.Series:
         """The mean predictive log-likelihood of a visit's `place`. A new user is predicted from the population."""
         visitors = self.visitors(require_place_data(held_out, "score()"))
-        visits = visitors.visits
         if (visitors.rows < 0).all():
             warn("No user of these visits was in the fit, so each is scored as a new user. Check the users' labels.")
-
-        def total(at: int, rng: np.random.Generator) -> float:
-            users = visitors.chunks[at]
-            rates, own = visitors.rates(users, _DRAWS, rng), (visits.user >= users[0]) & (visits.user <= users[-1])
-            user, sums = visits.user[own] - users[0], rates @ visits.open.T.astype(np.float32)
-            chances = rates[:, user, visits.place[own]] / np.maximum(sums[:, user, visits.spell[own]], 1e-30)
-            return float(np.log(np.maximum(chances.mean(axis=0, dtype=float), FLOOR)).sum())
-
-        found = sum(each_draw(total, len(visitors.chunks), seed, "Scoring")) / len(visits.user)
-        return pd.Series({"place": found}, name="log_likelihood")
+        if shared := held_out.shared_with(self.data):
+            warn(
+                f"{shared:,} of the {len(held_out.visits):,} held-out visits were also fitted, which flatters the score."
+            )
+        found = visitors.chances(_DRAWS, seed, lambda chances: chances.mean(axis=0, dtype=float))
+        return pd.Series({"place": np.log(np.maximum(found, FLOOR)).mean()}, name="log_likelihood")
 
     def elasticities(self, *, draws: int = 200, seed: int = 0) -> Table:
         """For each open place, the percentage change in its visits if everyone were 1% further from it."""
@@ -191,4 +187,14 @@ class PlacesFit(Fit):
         return table_of_draws(quantity, found[:, visits.open[-1], None], visits.places[visits.open[-1]])
 
     def _data_groups(self) -> dict[str, xr.Dataset]:
-        return {"observed_data": xr.Dataset({"place": ("visit", self.data.arrays.place)})}
+        shape = (*self.estimates.draws.shape[:2], len(self.data.visits))
+
+        def pointwise() -> np.ndarray:
+            what = f"The log-likelihood of {shape[2]:,} visits under {shape[0] * shape[1]:,} draws"
+            require_memory(2.5 * np.prod(shape, dtype=float), what, "Fit with fewer draws=, or use fit.score().")
+            return np.log(np.maximum(self.visitors().chances(shape[0] * shape[1], self.settings.seed), FLOOR))
+
+        return {
+            "log_likelihood": xr.Dataset({"place": on_request(("chain", "draw", "visit"), shape, float, pointwise)}),
+            "observed_data": xr.Dataset({"place": ("visit", self.data.arrays.place)}),
+        }

@@ -1,6 +1,6 @@
 """What a fit knows of the users of some visits, one draw at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,7 +12,7 @@ from structural.errors import DataError, listing
 from structural.results.result import Finding
 from structural.shopping.keys import positions
 from structural.shopping.latent import habits
-from structural.shopping.latent.guides import sampled
+from structural.shopping.latent.guides import each_draw, sampled
 from structural.shopping.places import economics, reports
 from structural.shopping.places.data import Visits, coordinates
 from structural.shopping.places.demand import PlaceDemand, PlaceParameters
@@ -104,6 +104,20 @@ class Visitors:
         market = self.market.replace(available=np.ones_like(self.market.available))
         travels = (self.demand.travels(self.draw_for(users, None, rng), market) for _ in range(draws))
         return np.stack([economics.choose(found.utility, found.available)[0] for found in travels])
+
+    def chances(self, draws: int, seed: int, reduce: Callable[[np.ndarray], np.ndarray] = np.asarray) -> np.ndarray:
+        """`reduce` of the probability by `[draw, visit]` that each visit went where it did."""
+        visits, is_open = self.visits, self.visits.open.T.astype(np.float32)
+        by_user = np.argsort(visits.user, kind="stable")
+        parts = np.split(by_user, np.searchsorted(visits.user[by_user], [users[0] for users in self.chunks[1:]]))
+
+        def of_chunk(at: int, rng: np.random.Generator) -> np.ndarray:
+            users, own = self.chunks[at], parts[at]
+            user, place, spell = visits.user[own] - users[0], visits.place[own], visits.spell[own]
+            drawn = (self.rates(users, 1, rng)[0] for _ in range(draws))
+            return reduce(np.array([one[user, place] / ((one @ is_open)[user, spell] + 1e-30) for one in drawn]))
+
+        return np.concatenate(each_draw(of_chunk, len(parts), seed, "Scoring"), axis=-1)[..., np.argsort(by_user)]
 
     def extrapolations(self, features: Mapping[str, np.ndarray]) -> list[Finding]:
         """A problem if any of these features or coordinates is further outside the places' range than half of it."""

@@ -6,7 +6,7 @@ from typing import Any
 from structural import counterfactual as cf
 from structural import shopping
 from structural.counterfactual import baskets
-from structural.counterfactual.evaluation import make_plan
+from structural.counterfactual.preparation import make_plan
 from structural.shopping.baskets.data import uncategorised
 from structural.shopping.baskets.reports import tells_pairs_from_tastes
 from structural.studies.family import Family

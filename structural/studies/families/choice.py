@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from structural import choice, counterfactual
-from structural.counterfactual.evaluation import make_plan
+from structural.counterfactual.preparation import make_plan
 from structural.studies.family import Family, price_scenarios
 
 
