@@ -225,6 +225,7 @@ def test_with_one_slot_gsp_is_vcg_and_bids_are_values(fit):
 def test_more_slots_bring_more_clicks(fit):
     out = cf.evaluate(fit, cf.Slots(4, effects=[0.1]), draws=0)
     assert total(out, "total_clicks", "change") > 0
+    assert "Total clicks rise by" in " ".join(out.headline())
     assert "average rate" in " ".join(cf.evaluate(fit, cf.Slots(4), draws=0).assumptions)
 
 

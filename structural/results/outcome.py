@@ -17,7 +17,7 @@ from structural.results import plots
 from structural.results.inference_data import coordinate, on_request, to_arviz
 from structural.results.intervals import COLUMNS, quantiles, tails
 from structural.results.result import Diagnostics, Finding, Result
-from structural.results.sentences import change_sentence
+from structural.results.sentences import change_sentence, is_plural
 from structural.storable import storable
 
 if TYPE_CHECKING:
@@ -159,11 +159,13 @@ class Outcome(Result):
             sizes = changes["change"].abs()
             for item in sizes[sizes > max(1e-7, 0.2 * sizes.max())].nlargest(_MENTIONED).index:
                 change, lower, upper = changes.loc[item]
-                sentences.append(change_sentence(f"The {leading} of {item}", change, lower, upper, level, "%"))
+                subject = f"The {leading} of {item}"
+                sentences.append(change_sentence(subject, change, lower, upper, level, "%", plural=is_plural(leading)))
         totals = [name for name, quantity in self.quantities.items() if quantity.items == ALL]
         for name in ["consumer_surplus"] if "consumer_surplus" in totals else totals:
             change, lower, upper = self.summary(level).loc[(name, "all"), columns]
-            sentences.append(change_sentence(name.replace("_", " ").capitalize(), change, lower, upper, level))
+            subject = name.replace("_", " ").capitalize()
+            sentences.append(change_sentence(subject, change, lower, upper, level, plural=is_plural(name)))
         return sentences
 
     def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
