@@ -5,6 +5,7 @@ python benchmarks/bandits_speed.py shapes              # other sizes, and the ot
 python benchmarks/bandits_speed.py long                # ten million updates
 """
 
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -62,18 +63,17 @@ def mabwiser(name: str) -> tuple[int, Callable[[], None]]:
     return MABWISER_STEPS, run
 
 
-def vowpal_wabbit(form: str) -> tuple[int, Callable[[], None]]:
-    """Its quickest contextual learner, epsilon-greedy. It takes text, which is made from the arrays or is ready."""
+def vowpal_wabbit() -> tuple[int, Callable[[], None]]:
+    """Its quickest contextual learner, epsilon-greedy. It takes text, which is made from the arrays."""
     from vowpalwabbit import Workspace
 
     contexts, rewards = world(LIVE_STEPS)
     template = "| " + " ".join(f"x{k}:%.5f" for k in range(FEATURES))
-    ready = [template % tuple(context.tolist()) for context in contexts]
     uniforms = np.random.default_rng(1).random(LIVE_STEPS).tolist()
 
     def run() -> None:
         agent = Workspace(f"--cb_explore {ARMS} --epsilon 0.05 --quiet")
-        lines = ready if form == "text" else (template % tuple(context.tolist()) for context in contexts)
+        lines = (template % tuple(context.tolist()) for context in contexts)
         for line, row, uniform in zip(lines, rewards.tolist(), uniforms, strict=True):
             chances, arm = agent.predict(line), 0
             while (uniform := uniform - chances[arm]) > 0 and arm < ARMS - 1:
@@ -84,16 +84,25 @@ def vowpal_wabbit(form: str) -> tuple[int, Callable[[], None]]:
 
 
 def compare(peers: str) -> None:
-    jobs = [("vw", "arrays"), ("vw", "text"), ("mabwiser", "LinUCB"), ("mabwiser", "LinTS")]
-    jobs += [
-        (mode, name) for mode in ("live", "simulated") for name in ("LinUCB=1", "LinUCB", "BLUCB", "LinTS", "BLTS")
-    ]
-    for job in jobs:
+    """The machine's speed drifts, so each job is set against Vowpal Wabbit's rate just before and just after it."""
+
+    def rates(*job: str) -> dict[str, float]:
         python = peers if job[0] in ("vw", "mabwiser") else sys.executable
-        repeats = 3 if job[0] == "vw" or job[1] in ("LinUCB=1", "LinUCB") else 1
-        found = in_fresh_process(__file__, "job", *job, python=python, runs=repeats)
-        rates = ", ".join(f"{key} {found['steps'] / found[key]:,.0f}" for key in ("first", "repeat"))
-        print(f"{' '.join(job)}: steps a second: {rates}; peak {found['peak_gb']:.2f} GB", flush=True)
+        found = in_fresh_process(__file__, "job", *job, python=python)
+        return {key: found["steps"] / found[key] for key in ("first", "repeat")} | {"peak GB": found["peak_gb"]}
+
+    jobs = 3 * [("live", "LinUCB"), ("simulated", "LinUCB"), ("simulated", "LinTS")]
+    jobs += [("live", name) for name in ("LinUCB=1", "BLUCB", "LinTS", "BLTS")]
+    jobs += [("simulated", "BLUCB"), ("simulated", "BLTS"), ("mabwiser", "LinUCB"), ("mabwiser", "LinTS")]
+    peer, results = [rates("vw")], {}
+    for job in jobs:
+        own = rates(*job)
+        peer.append(rates("vw"))
+        own["against vw"] = own["repeat"] / statistics.mean(run["repeat"] for run in peer[-2:])
+        results.setdefault(job, []).append(own)
+        print(*job, {key: round(value, 2) for key, value in own.items()}, flush=True)
+    for job, runs in (results | {("vw",): peer}).items():
+        print("median", *job, {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]})
 
 
 def timed(name: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

@@ -129,16 +129,16 @@ def test_every_way_to_give_a_policy_agrees():
 
 def test_adaptive_intervals_cover_where_plain_means_do_not():
     runs = bandits.simulate(
-        bandits.GaussianTS(3), bandits.FixedArms([0, 0, 0], 1.0), steps=500, runs=400, keep_logs=True
+        bandits.GaussianTS(3), bandits.FixedArms([0, 0, 0], 1.0), steps=2000, runs=400, keep_logs=True
     )
     adaptive, plain = [], []
     for run in range(400):
         log = runs.log(run=run)
         with problems_allowed():
             lower, upper = policy.arm_values(log).interval()
-        seen = log.groupby("arm")["reward"]
+        seen = [log["reward"].to_numpy()[log["arm"].to_numpy() == arm] for arm in range(3)]
         adaptive.append(lower * upper < 0)
-        plain.append(seen.mean().abs() < 1.96 * seen.sem())
+        plain.append([abs(own.mean()) < 1.96 * own.std(ddof=1) / np.sqrt(len(own)) for own in seen])
     assert np.mean(plain) < 0.93 < np.mean(adaptive) < 0.97
 
 
@@ -166,7 +166,7 @@ def test_aipw_recognises_a_log_after_a_file_or_a_selection(agent, tmp_path):
     np.testing.assert_allclose(effect.summary().loc["arm[b]"], gap.summary().iloc[0])
     assert (effect.summary()["lower"] * effect.summary()["upper"] < 0).all()
     assert "adaptive" in causal.aipw(agent.log[["x0", "x1", "arm", "reward", "propensity"]], **roles).title
-    with pytest.warns(StructuralWarning, match="bandit's log"):
+    with pytest.raises(DataError, match="bandit's log"):
         causal.double_selection(agent.log, **roles)
 
 
@@ -254,6 +254,7 @@ def test_an_unmarked_adaptive_log_and_fixed_log_methods_warn(agent):
         (lambda agent: policy.arm_values(pd.concat([agent.log[:500], agent.log])), "repeat an earlier row"),
         (lambda agent: policy.evaluate(agent.log, "a", baseline="a"), "act alike"),
         (lambda agent: policy.arm_values(agent.log.query("arm != 'c'")), "Keep every row"),
+        (lambda agent: policy.action_scores(agent.log.query("arm != 'c'")), "Keep every row"),
         (lambda agent: policy.evaluate(experiment(0), "a", methods="adaptive"), "order"),
         (lambda agent: causal.aipw(agent.log, outcome="reward", treatment="arm", estimand="att"), "only the average"),
     ],

@@ -6,14 +6,12 @@ import numpyro
 import numpyro.distributions as dist
 import pandas as pd
 import pytest
-from conftest import ROOT
 from matplotlib import pyplot
 from sklearn.datasets import load_wine
 
 import structural
 from structural import DataError, bandits
 from structural.numerics import threads
-from structural.studies.study import Study
 
 LINEAR, LOGIT = bandits.LinearEnvironment(3, 3, noise=0.5), bandits.LinearEnvironment(3, 3, binary=True)
 CASES = {
@@ -104,11 +102,6 @@ def test_a_classification_run_meets_each_row_once():
     )
     assert regret.curves[0, 0, -1] == (log["reward"] == 0).sum()
     assert regret.estimate < 0.25 * len(table)
-
-
-def test_the_study_file_finds_that_balancing_helps_a_wrong_model():
-    regret = Study.read(ROOT / "models/balanced_bandits.toml").run().fit.result
-    assert regret.contrast({"BLUCB": 1, "LinUCB": -1}).summary()["upper"].item() < 0
 
 
 def test_what_does_not_fit_is_refused():

@@ -25,9 +25,12 @@ if TYPE_CHECKING:
 class AgentReport(Result):
     """The side of an agent that only reads its memory."""
 
-    layout: Layout
     memory: Memory
     keep_log: bool
+
+    @property
+    @abstractmethod
+    def layout(self) -> Layout: ...
 
     @property
     def labels(self) -> tuple[Any, ...]:

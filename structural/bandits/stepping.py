@@ -66,6 +66,8 @@ def advance(
         new = Record(arm, seen.propensity, means.max(-1) - of_arm(means, arm), chances)
         return state, jax.tree.map(lambda rows, row: replaced(rows, index, row) if rows.size else rows, record, new)
 
-    blank = Record(jnp.zeros(shape, int), *jnp.zeros((2, *shape)), jnp.zeros((*shape, core.arms * keep_logs)))
+    blank = Record(
+        jnp.zeros(shape, int), jnp.zeros(shape), jnp.zeros(shape), jnp.zeros((*shape, core.arms * keep_logs))
+    )
     state, record = jax.lax.fori_loop(start, end, step, (state, blank))
     return state, jax.tree.map(lambda rows: rows.reshape(size, *rows.shape[len(shape) :]), record)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from structural.causal.learners import is_binary
-from structural.errors import DataError, require_one_of
+from structural.errors import DataError, require_one_of, warn
 from structural.policy import targets
 from structural.policy.fits import PolicyTreeFit
 from structural.policy.learned import LearnedPolicy
@@ -165,7 +165,9 @@ def action_scores(
     read = Log.read(log, **roles, cluster=None, adaptive=adaptive, order=order)
     taken, each = read.assignments, np.eye(len(read.assignments.actions))
     predicted = read.predictions(learner, np.ones(len(each), bool), seed, progress)
-    logged.values_of_actions(taken, read.sample.outcome, predicted, read.adaptive)
+    for finding in (*logged.check_complete(read.frame), *logged.check_actions(taken)):
+        if finding.problem:
+            warn(finding.message)
     scores = arm_scores(read.sample.outcome, each[taken.taken], predicted, taken.propensity[:, None])
     return pd.DataFrame(scores[np.argsort(read.order)], read.frame.index, list(taken.actions))
 

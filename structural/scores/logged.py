@@ -104,7 +104,9 @@ def adaptive_value(log: Assignments, reward: Rows, predicted: ByArm, policy: ByA
     if not (variance := value.influence @ value.influence) or not value.weights.any():
         return value
     # An action that was rare in some contexts may never have been taken there, and then the scores look too steady.
-    unseen = (share**2 @ squares - value.weights @ value.weights) * np.mean(value.residual[value.weights != 0] ** 2)
+    # Weighting the residuals gives those contexts their due, and the model of rewards is at its worst in them.
+    mean_square = np.average(value.residual**2, weights=np.abs(value.weights))
+    unseen = (share**2 @ squares - value.weights @ value.weights) * mean_square
     return value._replace(influence=value.influence * np.sqrt(max(1 + unseen / variance, _LEAST_VARIANCE)))
 
 
@@ -188,14 +190,23 @@ def check_frequencies(log: Assignments) -> list[Finding]:
     return [Finding("Each action was taken about as often as its propensities say.")]
 
 
+def check_actions(log: Assignments) -> list[Finding]:
+    """Whether the log can tell the value of always taking each action."""
+    findings = check_frequencies(log)
+    for action, always in zip(log.actions, np.eye(len(log.actions)), strict=True):
+        findings += check_support(log, always[None], f"always playing {show(action)}")
+    if untaken := [log.actions[place] for place in np.setdiff1d(np.arange(len(log.actions)), log.taken)]:
+        raise DataError(f"The log never took {listing(untaken)}, so it cannot tell their value. Collect more rows.")
+    return findings
+
+
 def values_of_actions(
     log: Assignments, reward: Rows, predicted: ByArm, adaptive: bool
 ) -> tuple[list[Value], list[Finding]]:
     """The value of always taking each action, and what was checked."""
-    values, findings = [], check_frequencies(log)
+    values, findings = [], check_actions(log)
     for action, always in zip(log.actions, np.eye(len(log.actions)), strict=True):
-        policy, subject = np.broadcast_to(always, predicted.shape), f"always playing {show(action)}"
-        findings += check_support(log, policy, subject)
+        policy = np.broadcast_to(always, predicted.shape)
         values.append((adaptive_value if adaptive else doubly_robust)(log, reward, predicted, policy))
-        findings.append(check_evidence(values[-1], reward, f"the value of {subject}"))
+        findings.append(check_evidence(values[-1], reward, f"the value of always playing {show(action)}"))
     return values, findings
