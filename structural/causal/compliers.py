@@ -16,6 +16,7 @@ from structural.causal.linear.design import Block, Design
 from structural.causal.linear.iv import EXCLUSION, estimate_design
 from structural.causal.robust_sets import MomentTest
 from structural.causal.samples import dropped_rows
+from structural.distributed.calls import collective
 from structural.errors import DataError
 from structural.results.result import Finding
 from structural.scores import Average, Score
@@ -35,6 +36,7 @@ class _Residuals(NamedTuple):
     findings: list[Finding]
 
 
+@collective()
 def late(
     data: Any,
     *,

@@ -16,6 +16,8 @@ import pandas as pd
 from scipy.linalg import qr
 
 from structural.choice.data import ChoiceData
+from structural.distributed.calls import total
+from structural.distributed.pooling import distinct_count, moments, outer_products
 from structural.errors import DataError, listing
 from structural.numerics.linear import dependent_columns
 from structural.numerics.memory import require_memory
@@ -73,7 +75,7 @@ def fit_first_stage(
     regressors = _regressors(columns, by_item, data.item_of_row, len(data.items), outside)
     case_of_row = data.case_of_row
     weights = np.ones(case_of_row.size) if data.weights is None else data.weights[case_of_row]
-    gram = regressors.T @ (regressors * weights[:, None])
+    gram = total(regressors.T @ (regressors * weights[:, None]))
     kept = np.append(np.arange(instruments), instruments + _independent(gram[instruments:, instruments:]))
     if dependent_columns(gram[np.ix_(kept, kept)]).size:
         raise DataError(
@@ -81,16 +83,16 @@ def fit_first_stage(
             "other or with the formula's terms. An instrument must move the price and stay out of utility."
         )
     regressors, bread = regressors[:, kept], np.linalg.inv(gram[np.ix_(kept, kept)])
-    coefficients = bread @ (regressors.T @ (weights * columns[0]))
+    coefficients = bread @ total(regressors.T @ (weights * columns[0]))
     residual = np.where(data.is_outside, 0.0, columns[0] - regressors @ coefficients)
-    if not residual.std() > 1e-8 * columns[0].std():
+    if not moments(residual)[1] > 1e-8 * moments(columns[0])[1]:
         raise DataError(f"The instruments determine {inputs[0].name!r} exactly, which leaves nothing to control for.")
 
-    markets = _markets(columns[: 1 + instruments], data) if cluster is None else cluster
-    if (count := int(markets.max()) + 1) <= kept.size:
+    markets, keys = pd.factorize(_markets(columns[: 1 + instruments], data) if cluster is None else cluster)
+    if (count := distinct_count(keys)) <= kept.size:
         raise DataError(f"The first stage has {kept.size} coefficients but only {count} markets or clusters.")
     scores = np.stack([np.bincount(markets[case_of_row], weights * residual * column) for column in regressors.T])
-    covariance = bread @ (scores @ scores.T) @ bread
+    covariance = bread @ outer_products(keys, scores.T) @ bread
     excluded = coefficients[:instruments]
     strength = excluded @ np.linalg.solve(covariance[:instruments, :instruments], excluded) / instruments
     return FirstStage(
@@ -122,5 +124,4 @@ def _independent(gram: np.ndarray) -> np.ndarray:
 def _markets(columns: Sequence[np.ndarray], data: ChoiceData) -> np.ndarray:
     """Cases that face the same prices and instruments are one observation of price setting, however many they are."""
     rows = pd.DataFrame(np.column_stack([data.item_of_row, *columns]))
-    keys = np.add.reduceat(pd.util.hash_pandas_object(rows, index=False).to_numpy(), data.starts[:-1])
-    return pd.factorize(keys)[0]
+    return np.add.reduceat(pd.util.hash_pandas_object(rows, index=False).to_numpy(), data.starts[:-1])

@@ -9,7 +9,10 @@ import numpy as np
 
 from structural.choice.control import FirstStage, fit_first_stage
 from structural.choice.data import ChoiceData
+from structural.choice.parts import PartBinder
 from structural.demand.market import Market
+from structural.distributed.calls import in_parts
+from structural.distributed.pooling import anywhere
 from structural.errors import DataError, listing, show
 from structural.numerics.memory import require_memory
 from structural.storable import storable
@@ -99,10 +102,10 @@ class Design:
             label = show(self.items[self.outside])
             raise DataError(f"The model has the outside good {label}, and these data do not. Pass outside={label}.")
         features = self.encoding.features(data.frame, data.locate)
-        for name in features.keys() - set(self.consumer_features) if self.outside is not None else ():
+        for name in sorted(features.keys() - set(self.consumer_features)) if self.outside is not None else ():
             # Blank means zero for the outside good, unless its other rows show that it has real values.
             own = features[name][outside]
-            if np.isnan(own).any() and np.nan_to_num(own).any():
+            if anywhere(np.nan_to_num(own).any()) and np.isnan(own).any():
                 refuse_missing(self.encoding.source(name), outside & np.isnan(features[name]), data.locate)
         if self.price is not None and self.outside is not None:
             features[self.price] = np.where(outside & np.isnan(features[self.price]), 0.0, features[self.price])
@@ -181,7 +184,7 @@ def bind_design(
     parts = parse_formula(formula)
     if len(parts) > 2:
         raise DataError(f"The formula {formula!r} has more than one bar. Write 'item terms | case terms'.")
-    binder = Binder(data.frame, data.locate)
+    binder = (PartBinder if in_parts() else Binder)(data.frame, data.locate)
     if data.price is not None:
         binder.number(data.price, "price=")
     has_intercepts = all(() in part for part in parts)
@@ -203,7 +206,7 @@ def bind_design(
     consumer_features = tuple(
         name
         for name, values in features.items()
-        if name in personal or (name != data.price and _describes_consumer(values, data, name in unpriced))
+        if name in personal or (name != data.price and not anywhere(_describes_items(values, data, name in unpriced)))
     )
     base = (outside or 0) if base is None else position(base, items, "item", "base=")
     design = Design(
@@ -227,9 +230,9 @@ def term_columns(terms: Sequence[Term]) -> frozenset[str]:
     return frozenset().union(*(columns_of(term.expression) for term in terms))
 
 
-def _describes_consumer(values: np.ndarray, data: ChoiceData, stands_without_price: bool) -> bool:
+def _describes_items(values: np.ndarray, data: ChoiceData, stands_without_price: bool) -> bool:
     first = values[: data.starts[1]]
     if np.fmax.reduce(first) > np.fmin.reduce(first) or data.varies_within_case(values).any():
-        return False
+        return True
     # Blank on the outside good and used on its own, it is a feature that all the products share.
-    return not (stands_without_price and np.isnan(values[data.is_outside]).any())
+    return bool(stands_without_price and np.isnan(values[data.is_outside]).any())

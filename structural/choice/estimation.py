@@ -15,6 +15,7 @@ from structural.choice.problem import Problem
 from structural.choice.program import ModelData, choice_model
 from structural.choice.simulated import SimulatedTerms, UserBlock, simulation_mean_square, user_blocks
 from structural.choice.starts import from_pooled_logit, neutral_point, pooled_logit, rough_maximum, unconstrained_start
+from structural.distributed.pooling import anywhere
 from structural.inference.asymptotics import asymptotic_draws
 from structural.inference.chains import require_room_for_draws
 from structural.inference.covariance import covariance_of, first_stage_covariance, inverse_information
@@ -60,7 +61,7 @@ def by_likelihood(
     sample = Sample(problem.scaled_weights, problem.weight_scale, problem.data.weights_are_counts, *clusters)
     metric = None
     if layout.tastes is None:
-        many = len(problem.blocks[0]) > 16
+        many = bool(anywhere(len(problem.blocks[0]) > 16))
         likelihood = Likelihood(
             AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, slopes=many, sample=sample
         )
@@ -153,15 +154,19 @@ def _parameters(prior: Program, position: Any, priors: Priors) -> Any:
 
 def _user_blocks(problem: Problem, simulations: int, seed: int, *, whole: bool) -> tuple[list[UserBlock], list[int]]:
     weights = np.ones(problem.demographics.shape[1]) if problem.scaled_weights is None else problem.scaled_weights
-    layout = problem.specification.layout
-    return user_blocks(layout, problem.strips, problem.demographics, weights, simulations, seed, whole=whole)
+    layout, places = problem.specification.layout, problem.places
+    return user_blocks(
+        layout, problem.strips, problem.demographics, weights, simulations, seed, whole=whole, places=places
+    )
 
 
 def _with_simulation_error(
     solution: Solution, problem: Problem, blocks: list[UserBlock], response: np.ndarray, seed: int
 ) -> Solution:
     specification, estimates = problem.specification, solution.estimates
-    mean_square = simulation_mean_square(specification.layout, solution.point, blocks, response, seed)
+    mean_square = simulation_mean_square(
+        specification.layout, solution.point, blocks, response, seed, problem.user_places
+    )
     errors = Estimates.from_optimum(
         specification.variables, specification.report, solution.point, mean_square, solution.point[None, None]
     ).std_error

@@ -9,6 +9,7 @@ from structural.choice.cases import CaseLikelihood
 from structural.choice.data import ChoiceData
 from structural.choice.design import Design, term_columns
 from structural.choice.problem import Problem
+from structural.distributed.calls import total
 from structural.errors import listing, show
 from structural.inference.likelihood import AutodiffTerms, Likelihood
 from structural.inference.sampling import Sample
@@ -39,9 +40,9 @@ def panel_findings(problem: Problem, point: np.ndarray) -> list[Finding]:
     """A posterior takes each choice as independent. Say so when a user's choices plainly are not."""
     layout, data = problem.specification.layout, problem.data
     assert data.users is not None
-    if layout.first_stage or not 2 * layout.size < len(data.users) < len(data.cases):
+    if layout.first_stage or not 2 * layout.size < total(len(data.users)) < total(len(data.cases)):
         return []
-    sample = Sample(problem.scaled_weights, clusters=data.user_of_case)
+    sample = Sample(problem.scaled_weights, clusters=problem.user_places[data.user_of_case])
     likelihood = Likelihood(AutodiffTerms(CaseLikelihood(layout)), *problem.blocks, layout.size, sample=sample)
     likelihood.curvature(point)
     products = likelihood.latest_products()

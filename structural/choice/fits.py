@@ -13,6 +13,7 @@ from structural.choice.demand import ChoiceDemand, ChoiceParameters
 from structural.choice.effects import Effects, probabilities
 from structural.choice.individuals import case_log_likelihood, user_draws
 from structural.choice.one_price import one_price_market
+from structural.choice.parts import Whole
 from structural.choice.problem import Problem
 from structural.choice.simulation import check_choices, simulate_choices
 from structural.choice.specification import Specification
@@ -37,6 +38,7 @@ class ChoiceFit(Fit):
     Attributes:
         model: The model that was fitted.
         data: The data it was fitted to, with only the columns that it uses.
+        whole: If `data` are one process's part of what was fitted, the numbers of `parts`, `cases` and `users`.
     """
 
     model: Any
@@ -46,12 +48,14 @@ class ChoiceFit(Fit):
     vectors: np.ndarray
     simulation_errors: np.ndarray | None
     hessian_vectors: np.ndarray | None = None
+    whole: Whole | None = None
 
     @property
     def title(self) -> str:
-        users = "" if self.data.users is None else f" by {len(self.data.users):,} users"
+        size = self.whole or Whole(1, len(self.data.cases), 0 if self.data.users is None else len(self.data.users))
+        users = "" if self.data.users is None else f" by {size.users:,} users"
         value = "" if self.log_likelihood is None else f"; log-likelihood {self.log_likelihood:,.3f}"
-        how = f"fitted by {self.method.upper()} to {len(self.data.cases):,} choices{users}{value}"
+        how = f"fitted by {self.method.upper()} to {size.cases:,} choices{users}{value}"
         return f"{type(self.model).__name__}({self.model.formula!r}), {how}"
 
     def predict(self, data: ChoiceData | None = None, *, personal: bool = False, draws: int = 200) -> Table:
@@ -84,9 +88,11 @@ class ChoiceFit(Fit):
         """The slope of the row's share in the column's item's `feature`; one column if it describes the consumer."""
         return self._effects(at, draws).marginal_effects(feature)
 
-    def willingness_to_pay(self, *, quantile: float = 0.5, draws: int = 1000) -> Table:
+    def willingness_to_pay(
+        self, at: ChoiceData | Market | None = None, *, quantile: float = 0.5, draws: int = 1000
+    ) -> Table:
         """The price rise that offsets one more unit of each feature, for the median consumer or another `quantile`."""
-        return self._effects(None, draws).willingness_to_pay(quantile)
+        return self._effects(at, draws).willingness_to_pay(quantile)
 
     @in_float64
     def user_coefficients(self, data: ChoiceData | None = None, *, draws: int = 1000, seed: int = 0) -> Table:
@@ -108,7 +114,7 @@ class ChoiceFit(Fit):
     def posterior_predictive(self, draws: int = 400, seed: int = 0) -> PredictiveCheck:
         """Compare the observed shares, repeat purchases and prices paid with those of simulated users."""
         require_count("draws", draws, 2)
-        problem = Problem(self.specification, self.data)
+        problem = Problem(self.specification, self._all_data("Check a fit to a sample of the users instead."))
         return check_choices("posterior", problem, self.parameter_draws(draws, seed).vector, seed)
 
     def parameter_draws(self, draws: int, seed: int = 0) -> ChoiceParameters:
@@ -116,7 +122,8 @@ class ChoiceFit(Fit):
 
     def market(self, data: ChoiceData | None = None) -> Market:
         """The cases of `data`, or of the fit, as the consumer types of one market. `.at_means()` averages it."""
-        return self.specification.design.market(self.data if data is None else data).distinct()
+        remedy = "Say whom the answer is for with at=, such as a sample of the users of all the parts."
+        return self.specification.design.market(self._all_data(remedy) if data is None else data).distinct()
 
     def one_price_market(self, market: Market) -> tuple[Market, list[str]]:
         return one_price_market(self.specification, self.parameter_draws(0), market)
@@ -133,13 +140,18 @@ class ChoiceFit(Fit):
 
         A user who is not in it borrows, in each draw, the tastes of a random one who is.
         """
-        rng = np.random.default_rng(seed)
+        rng, fitted = np.random.default_rng(seed), self._all_data("Fit the users to be targeted in one process.")
         vectors = self.parameter_draws(draws, seed).vector
         normals = self._user_normals(history, vectors, seed)
-        own = pd.Index(history.users).astype(str).get_indexer(pd.Index(self.data.users).astype(str))
+        own = pd.Index(history.users).astype(str).get_indexer(pd.Index(fitted.users).astype(str))
         rows = np.where(own < 0, rng.integers(normals.shape[2], size=(len(vectors), 1, len(own))), own)
         order = rng.permutation(len(vectors))
         return ChoiceParameters(vectors[order], normals=np.take_along_axis(normals, rows, axis=2)[order])
+
+    def _all_data(self, remedy: str) -> ChoiceData:
+        if self.whole is not None:
+            raise DataError(f"This fit holds only one of the {self.whole.parts} parts of its data. {remedy}")
+        return self.data
 
     def _effects(self, at: ChoiceData | Market | None, draws: int) -> Effects:
         require_count("draws", draws, 2)
@@ -170,6 +182,8 @@ class ChoiceFit(Fit):
         return ChoiceParameters(vectors, normals=normals[:, :, known[data.user_of_case], None])
 
     def _data_groups(self) -> dict[str, xr.Dataset]:
+        if self.whole is not None:
+            return {}
         problem, seed = Problem(self.specification, self.data), self.settings.seed
         # Leave-one-out formulas take the draws for a posterior, whose spread is the Hessian's and not the sandwich's.
         model_based = self.vectors if self.hessian_vectors is None else self.hessian_vectors

@@ -7,6 +7,8 @@ from scipy import sparse
 
 from structural.choice.cases import Cases
 from structural.choice.specification import Specification
+from structural.distributed.calls import total
+from structural.distributed.pooling import anywhere
 from structural.errors import DataError, listing
 from structural.numerics.linear import dependent_columns
 from structural.numerics.memory import require_memory
@@ -34,6 +36,7 @@ def check_identification(specification: Specification, blocks: Sequence[Cases], 
         worth_a_look = number & (number + 1) == 0 and (favours & disfavours)[checked].all()
         if worth_a_look and not dependent_columns(gram[np.ix_(checked, checked)], 1e-8).size:
             break
+    (gram, pairs), (favours, disfavours) = total((gram, pairs)), anywhere([favours, disfavours])
 
     names = np.array(design.coefficient_names)
     if (constant := checked & (np.diag(gram) == 0)).any():
@@ -69,7 +72,8 @@ def _refuse_separation(specification: Specification, blocks: Sequence[Cases], on
     design = specification.design
     if design.case_terms and design.case_terms[0].name == "intercept":
         chosen = np.concatenate([np.asarray(block.item)[0, np.asarray(block.weight) > 0] for block in blocks])
-        if unchosen := [design.items[index] for index in np.setdiff1d(np.arange(len(design.items)), chosen)]:
+        is_chosen = anywhere(np.bincount(chosen, minlength=len(design.items)))
+        if unchosen := [design.items[index] for index in np.flatnonzero(~is_chosen)]:
             raise DataError(
                 f"{listing(unchosen)} is never chosen, so the item intercepts have no finite estimate. "
                 f"Drop its rows, or {remedy}"

@@ -15,12 +15,17 @@ from structural.choice.estimation import by_likelihood, by_posterior
 from structural.choice.findings import hidden_price_findings
 from structural.choice.fits import ChoiceFit
 from structural.choice.layout import Layout, Nests, Tastes
+from structural.choice.parts import joined
 from structural.choice.priors import sample_parameters
 from structural.choice.problem import Problem
 from structural.choice.program import ModelData, choice_model
 from structural.choice.simulation import check_choices, simulate_choices
 from structural.choice.specification import Specification
+from structural.distributed.calls import collective, in_parts
+from structural.distributed.checkpoints import resumable
+from structural.distributed.pooling import pooled_codes
 from structural.errors import DataError, listing, require_count, require_one_of, show
+from structural.inference.parts import parts_findings, require_summable
 from structural.inference.predictive import prior_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
@@ -60,6 +65,8 @@ class ChoiceModel:
         if self.priors is not None and not isinstance(self.priors, Mapping):
             raise DataError("priors= maps names to NumPyro distributions, as in {'price': Normal(-1, 0.5)}.")
 
+    @collective(parts=("data",))
+    @resumable
     @in_float64
     def fit(
         self,
@@ -90,14 +97,16 @@ class ChoiceModel:
         _require_choices(data)
         if method != "mle" and (start is not None or (cluster is not None and not self.instruments)):
             raise DataError("start= and cluster= apply to method='mle'.")
-        codes = None if cluster is None else data.case_labels(cluster, "cluster")[0]
-        problem = Problem(model.specify(data, codes), data, blocked=method == "mle")
+        require_summable(method)
+        data, places, whole = joined(data) if in_parts() else (data, None, None)
+        codes = None if cluster is None else pooled_codes(*data.case_labels(cluster, "cluster"))
+        problem = Problem(model.specify(data, codes), data, blocked=method == "mle", places=places)
         design = problem.specification.design
         if method == "mle":
             solution = by_likelihood(problem, settings, start or {}, _clusters(problem, codes, cluster), simulations)
         else:
             solution = by_posterior(problem, settings, model.priors or {}, simulations)
-        findings = solution.findings + hidden_price_findings(design, data, problem.features)
+        findings = solution.findings + hidden_price_findings(design, data, problem.features) + parts_findings()
         if design.first_stage is not None:
             findings.append(design.first_stage.finding)
         if method == "mle" and model.priors:
@@ -115,6 +124,7 @@ class ChoiceModel:
             solution.draws,
             solution.simulation_error,
             solution.hessian_draws,
+            whole,
         )
         fit.warn_of_problems()
         return fit
@@ -295,4 +305,4 @@ def _clusters(problem: Problem, codes: np.ndarray | None, name: str | None) -> t
         return problem.per_user(codes, f"The cluster {name!r}", remedy) if by_user else codes, name
     if data.users is None:
         return None, None
-    return None if by_user else data.user_of_case, str(data.users.name)
+    return None if by_user else problem.user_places[data.user_of_case], str(data.users.name)

@@ -13,6 +13,7 @@ from numpyro.distributions import constraints
 
 from structural.choice.layout import Layout, Parameters
 from structural.choice.specification import Specification
+from structural.distributed.pooling import moments
 from structural.errors import DataError, listing, suggestion
 from structural.numerics.linear import root
 from structural.tables.frames import match
@@ -69,7 +70,8 @@ def typical_sizes(specification: Specification, spread: np.ndarray, demographics
     if (tastes := layout.tastes) is not None:
         own = np.where(tastes.signs, 1.0, sizes[list(tastes.columns)])
         sizes[list(tastes.columns)] = own
-        shifts = [own[taste] / demographics[term].std() for taste, term in tastes.shifts]
+        spreads = moments(demographics)[1]
+        shifts = [own[taste] / spreads[term] for taste, term in tastes.shifts]
         sizes[layout.coefficients :] = np.append(shifts, own[tastes.entries[0]])
     return sizes
 
@@ -136,12 +138,12 @@ def _default_normals(
 
     def widening(terms: np.ndarray) -> float:
         """An intercept is the value at zero, which can lie far outside a variable's range."""
-        varying = terms[terms.std(axis=1) > 0]
-        return float(np.sqrt(1 + ((varying.mean(axis=1) / varying.std(axis=1)) ** 2).sum()))
+        means, spreads = moments(terms)
+        return float(np.sqrt(1 + ((means[spreads > 0] / spreads[spreads > 0]) ** 2).sum()))
 
     # A rare item's dummy has a tiny spread, which says nothing about how large its coefficients may be.
     by_term = [
-        _COEFFICIENT / row.std() if row.std() > 0 else 2 * _COEFFICIENT * widening(case_values) for row in case_values
+        _COEFFICIENT / own if own > 0 else 2 * _COEFFICIENT * widening(case_values) for own in moments(case_values)[1]
     ]
     scale[layout.item_terms : layout.coefficients] = np.repeat(by_term, layout.items - 1)
     if (tastes := layout.tastes) is not None:

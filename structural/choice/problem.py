@@ -14,6 +14,7 @@ from structural.choice.identification import check_identification
 from structural.choice.panels import Strips, cut_strips
 from structural.choice.priors import Priors, build_priors
 from structural.choice.specification import Specification
+from structural.distributed.calls import of_parts, total
 from structural.errors import DataError, listing
 
 
@@ -21,12 +22,14 @@ from structural.errors import DataError, listing
 class Problem:
     """With `blocked`, the cases are cut into blocks for threads; otherwise they are one block, for NumPyro.
 
-    The likelihood's units are users if tastes are random, and cases otherwise.
+    The likelihood's units are users if tastes are random, and cases otherwise. If the data are one part of many,
+    `places` are those of its users among all.
     """
 
     specification: Specification
     data: ChoiceData
     blocked: bool = False
+    places: np.ndarray | None = None
 
     @cached_property
     def features(self) -> Features:
@@ -47,6 +50,10 @@ class Problem:
     def user_of_case(self) -> np.ndarray:
         """Without a panel, each case is a user of its own."""
         return np.arange(len(self.data.cases)) if self.data.user_of_case is None else self.data.user_of_case
+
+    @cached_property
+    def user_places(self) -> np.ndarray:
+        return np.arange(self.user_of_case.max() + 1) if self.places is None else self.places
 
     @cached_property
     def strips(self) -> Strips:
@@ -77,7 +84,9 @@ class Problem:
         expand a survey to a population would make the posterior absurdly narrow.
         """
         weights = self.unit_weights
-        return 1.0 if weights is None or self.data.weights_are_counts else float(weights @ weights / weights.sum())
+        if weights is None or self.data.weights_are_counts:
+            return 1.0
+        return float(np.divide(*total((weights @ weights, weights.sum()))))
 
     @property
     def scaled_weights(self) -> np.ndarray | None:
@@ -97,11 +106,10 @@ class Problem:
 
     def checked_spread(self, *, has_priors: bool) -> np.ndarray:
         """Refuse a model that the data cannot identify; return the within-case spread of each variable."""
-        terms = self.specification.design.demographic_terms
-        if terms and (
-            flat := [term.name for term, row in zip(terms, self.demographics, strict=True) if not np.ptp(row)]
-        ):
-            raise DataError(f"The demographic {listing(flat)} is the same for every user. Remove it.")
+        if terms := self.specification.design.demographic_terms:
+            extremes = np.concatenate(of_parts([self.demographics.min(axis=1), self.demographics.max(axis=1)]))
+            if flat := [term.name for term, ends in zip(terms, extremes.T, strict=True) if not np.ptp(ends)]:
+                raise DataError(f"The demographic {listing(flat)} is the same for every user. Remove it.")
         return check_identification(self.specification, self.blocks[0], has_priors=has_priors)
 
     def priors(self, replaced: Mapping[str, Any], spread: np.ndarray) -> Priors:

@@ -15,11 +15,12 @@ from jaxtyping import Array
 
 from structural.choice.layout import Layout, Parameters
 from structural.choice.panels import Strips, strip_logit
+from structural.distributed.calls import total
 from structural.inference.likelihood import SLOPE_PASSES
 from structural.numerics.compilation import compiled
 from structural.numerics.devices import accelerator, map_rows, sum_and_map_rows
 from structural.numerics.memory import require_memory
-from structural.numerics.quasi_random import halton_normals, sobol_normals
+from structural.numerics.quasi_random import halton_normals_at, sobol_source
 from structural.numerics.threads import map_threads
 
 # Beyond this many dimensions, unscrambled Halton coordinates are visibly correlated.
@@ -49,25 +50,32 @@ def user_blocks(
     seed: int,
     *,
     whole: bool,
+    places: np.ndarray | None = None,
 ) -> tuple[list[UserBlock], list[int]]:
-    """Equally shaped blocks on the device, and the number of real users in each."""
+    """Equally shaped blocks on the device, and the number of real users in each.
+
+    A user's nodes follow from their place among all users, which `places` gives if these are only some.
+    """
     users, tastes = weights.size, layout.random.count
+    places = np.arange(users) if places is None else places
     what = f"{simulations:,} simulations of {tastes} tastes for each of {users:,} users"
     require_memory((3 if whole else 1.2) * users * tastes * simulations, what, "Lower simulations=, or use 'mcmc'.")
     count = 1 if whole else min(users, 2 * -(-strips.offset.size * simulations // (2 * _BLOCK_WORK)))
     length = -(-users // (min(count, _GPU_BLOCKS) if accelerator() else count))
     edges = np.searchsorted(strips.user, np.minimum(np.arange(-(-users // length) * length + 1), users))
     depth = int(np.diff(edges[::length]).max())
+    if tastes > _MAX_HALTON:
+        sobol = sobol_source(tastes, places.max() + 1, simulations, np.random.default_rng([seed, 0]))
 
     def build(begin: int) -> UserBlock:
         own = edges[begin : begin + length + 1]
         rows = np.minimum(own[0] + np.arange(depth), len(strips.user) - 1)
         user = np.minimum(np.arange(begin, begin + length), users - 1)
         if tastes <= _MAX_HALTON:
-            nodes = halton_normals(tastes, begin * simulations, length * simulations)
+            nodes = halton_normals_at(tastes, (places[user, None] * simulations + np.arange(simulations)).ravel())
             nodes = np.ascontiguousarray(nodes.reshape(tastes, length, simulations).swapaxes(0, 1))
         else:
-            nodes = sobol_normals(tastes, length, simulations, np.random.default_rng([seed, begin]))
+            nodes = sobol(places[user])
         span = np.column_stack([own[:-1], own[1:]]) - own[0]
         block = UserBlock(
             strips.differences[rows], strips.offset[rows], span, demographics.T[user], nodes, weights[user]
@@ -209,7 +217,7 @@ def _simulated_jvp(layout: Layout, primals: tuple[Any, ...], tangents: tuple[Any
 
 
 def simulation_mean_square(
-    layout: Layout, point: np.ndarray, blocks: list[UserBlock], response: np.ndarray, seed: int
+    layout: Layout, point: np.ndarray, blocks: list[UserBlock], response: np.ndarray, seed: int, places: np.ndarray
 ) -> np.ndarray:
     """The mean squared error matrix that finitely many nodes leave in the estimate, from one fresh set of nodes.
 
@@ -217,16 +225,16 @@ def simulation_mean_square(
     scores differ user by user, and the bias from the jackknife: pooling the sets halves it.
     """
     scores = compiled(SimulatedTerms.scores, SimulatedTerms(layout), point, blocks[0], calls=SLOPE_PASSES * len(blocks))
+    users, tastes, simulations = blocks[0].nodes.shape
+    sobol = sobol_source(tastes, places.max() + 1, simulations, np.random.default_rng([seed, 0, 1]))
 
     def compare(numbered: tuple[int, UserBlock]) -> tuple[np.ndarray, np.ndarray]:
         number, block = numbered
-        users, tastes, simulations = block.nodes.shape
-        fresh = block._replace(
-            nodes=sobol_normals(tastes, users, simulations, np.random.default_rng([seed, number, 1]))
-        )
+        fresh = block._replace(nodes=sobol(places.take(number * users + np.arange(users), mode="clip")))
         (own_value, own), (new_value, new) = (map(np.asarray, scores(point, part)) for part in (block, fresh))
         lead = np.tanh((own_value - new_value) / (2 * np.maximum(np.asarray(block.weight), 1e-300)))
         return (own - new) @ (own - new).T / 2, (own - new) @ lead
 
-    noise, bias = (np.sum(parts, axis=0) for parts in zip(*map_threads(compare, enumerate(blocks)), strict=True))
+    found = map_threads(compare, enumerate(blocks))
+    noise, bias = total([np.sum(parts, axis=0) for parts in zip(*found, strict=True)])
     return response @ (noise + np.outer(bias, bias)) @ response.T

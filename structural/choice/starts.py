@@ -7,6 +7,7 @@ import numpy as np
 from structural.choice.cases import CaseLikelihood
 from structural.choice.priors import Priors, site_values, typical_sizes
 from structural.choice.problem import Problem
+from structural.distributed.calls import total
 from structural.inference.likelihood import AutodiffTerms, Likelihood
 from structural.inference.program import Program
 from structural.numerics.compilation import compiled
@@ -67,7 +68,7 @@ def unconstrained_start(
     """`point` in the sampler's coordinates, and a rough posterior spread of each, from how far a small change goes."""
     specification = problem.specification
     values = specification.interpretable(point[None])[0]
-    units = problem.demographics.shape[1] if specification.layout.tastes else len(problem.data.cases)
+    units = total(problem.demographics.shape[1] if specification.layout.tastes else len(problem.data.cases))
     nudge = 1e-6 * typical_sizes(specification, spread, problem.demographics)
     here, nearby = (site_values(priors, at) for at in (values, values + nudge))
     unconstrain = compiled(Program.unconstrain, prior, here, priors)

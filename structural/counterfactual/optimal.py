@@ -21,6 +21,7 @@ from structural.counterfactual.supply import item_values
 from structural.demand.market import Market
 from structural.demand.protocol import Demand
 from structural.demand.responses import shares
+from structural.distributed.calls import collective
 from structural.errors import ConvergenceError, DataError, listing, show
 from structural.numerics.batches import map_draws
 from structural.numerics.precision import in_float64
@@ -86,6 +87,7 @@ class _Seller(NamedTuple):
     outside_share: Any
 
 
+@collective(unchecked=("fit",))
 @in_float64
 def optimal_prices(
     fit: Any,

@@ -10,6 +10,8 @@ import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
 
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.dynamic.data import DecisionData, Panel, panel_of
 from structural.dynamic.estimation import DynamicSettings, by_likelihood, by_posterior, identification_findings
 from structural.dynamic.fits import DynamicFit
@@ -52,6 +54,8 @@ class DynamicModel(ABC):
     def general(self, panel: Panel | None = None) -> "DynamicChoice":
         """The model in its general form. Default priors may follow the scale of the `panel`."""
 
+    @collective()
+    @resumable
     @in_float64
     def fit(
         self, data: DecisionData, method: str = "mcmc", *, start: Mapping[str, Any] | None = None, **options: Any

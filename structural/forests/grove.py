@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from structural.distributed.calls import spread
 from structural.forests import growing, routing
 from structural.forests.ranks import Rows, padded
 from structural.forests.routing import TREES_PER_STAND, Block, Stand
@@ -123,7 +124,8 @@ class Grove:
 
         firsts = range(0, count, per_call)
         with progress_bar(description or "", len(firsts), bool(description)) as bar:
-            nodes, sizes, label_ranks = map(np.concatenate, zip(*map_threads(batch, firsts, bar), strict=True))
+            batches = spread(lambda own: map_threads(batch, own, bar), firsts)
+        nodes, sizes, label_ranks = map(np.concatenate, zip(*batches, strict=True))
         return cls(rows, Trees(nodes, sizes, label_ranks, subsampling))
 
     @cached_property

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
+from structural.distributed.calls import collective
 from structural.errors import ConvergenceError, DataError, listing
 from structural.forests.averaged import ProbabilityFit, RegressionFit, class_regression
 from structural.forests.moments import Moment, MomentFit, MomentRule
@@ -30,6 +31,7 @@ class RegressionForest(Forest):
 
     min_leaf: int = field(default=2, kw_only=True)
 
+    @collective()
     def fit(
         self,
         data: Any,
@@ -56,6 +58,7 @@ class ProbabilityForest(Forest):
 
     min_leaf: int = field(default=2, kw_only=True)
 
+    @collective()
     def fit(
         self,
         data: Any,
@@ -100,6 +103,7 @@ class QuantileForest(Forest):
         super().__post_init__()
         object.__setattr__(self, "quantiles", checked_quantiles(self.quantiles))
 
+    @collective()
     def fit(
         self,
         data: Any,
@@ -137,6 +141,7 @@ class MomentForest(Forest):
     targets: Sequence[str] | None = field(default=None, kw_only=True)
     min_leaf: int = field(default=10, kw_only=True)
 
+    @collective()
     def fit(
         self,
         data: Any,

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from structural import scores
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing, show
 from structural.forests.causal import CausalFit, check_arms, effect_regression, with_control
 from structural.forests.effects import doses, expected_outcomes
@@ -32,6 +33,7 @@ Known = str | float | Mapping[Any, str | float] | None
 class CausalForest(Forest):
     """How a treatment's effect varies with covariates that hold all confounders. It takes the settings of `Forest`."""
 
+    @collective()
     def fit(
         self,
         data: Any,
@@ -86,6 +88,7 @@ class CausalForest(Forest):
 class InstrumentalForest(Forest):
     """How a confounded treatment's effect varies, from one instrument. It takes the settings of `Forest`."""
 
+    @collective()
     def fit(
         self,
         data: Any,

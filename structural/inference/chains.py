@@ -1,4 +1,4 @@
-"""Run Markov chains side by side in threads, for any transition kernel."""
+"""Run Markov chains side by side in threads and processes, for any transition kernel."""
 
 import threading
 import time
@@ -10,6 +10,9 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from structural.distributed.calls import spread
+from structural.distributed.checkpoints import Stage
+from structural.distributed.packing import leaves_of, rebuilt
 from structural.inference.convergence import MAX_R_HAT, MIN_ESS, mixing
 from structural.inference.settings import Settings
 from structural.numerics.batches import concatenate, first_rows, scan_first, steps_per_call
@@ -22,6 +25,8 @@ from structural.results.result import Finding
 # (static, state, shared) -> (state, record). A record holds the "position" and the sampler's statistics.
 Transition = Callable[[Any, Any, Any], tuple[Any, dict[str, Any]]]
 _MAX_THINNING = 8
+# Chains stop this often, to be saved and to hear of another process's failure.
+_SECONDS_PER_TURN = 10.0
 # Of all the chains in a usual run.
 _ITERATIONS = 6000
 
@@ -38,7 +43,7 @@ class Posterior:
 class Chains:
     """The states of several chains, and a compiled kernel that advances them.
 
-    Each state carries its own random key, so neither threads nor the length of a call change the draws.
+    Each state carries its own random key, so neither where it runs nor the length of a call changes the draws.
     """
 
     def __init__(self, transition: Transition, static: Hashable, like: Any, shared: Any, scalar: bool = False) -> None:
@@ -48,28 +53,39 @@ class Chains:
         self._steps = 1
         self.states: list[Any] = []
 
-    def run(self, iterations: int, shared: Any, bar: tqdm, *, keep: bool = True) -> dict[str, np.ndarray]:
-        """Advance every chain, and return the records by chain and iteration."""
-        stop = threading.Event()
+    def run(
+        self, iterations: int, shared: Any, bar: tqdm, *, keep: bool = True, saved: bool = True
+    ) -> dict[str, np.ndarray]:
+        """Advance every chain, and return the records by chain and iteration. A checkpoint holds them if `saved`."""
+        stop, stage, shown = threading.Event(), Stage("chains", enabled=saved), bar.n
+        first = [[0] * len(self.states), [[] for _ in self.states]]
+        states, (done, records) = stage.resumed(list(self.states), first)
 
-        def run_chain(state: Any) -> tuple[Any, Any]:
-            records, done = [], 0
-            while done < iterations and not stop.is_set():
-                count, began = min(self._steps, iterations - done), time.perf_counter()
+        def take_turn(chain: int) -> tuple[list[Any], int, Any]:
+            state, reached, own, until = states[chain], done[chain], [], time.perf_counter() + _SECONDS_PER_TURN
+            while not own or (reached < iterations and time.perf_counter() < until and not stop.is_set()):
+                count, began = min(self._steps, iterations - reached), time.perf_counter()
                 state, buffers = jax.block_until_ready(self._advance(state, shared, count))
                 self._steps = steps_per_call((time.perf_counter() - began) / count, buffers)
-                records.append(first_rows(buffers, count) if keep else {})
-                done += count
+                own.append(first_rows(buffers, count) if keep else {})
+                reached += count
                 bar.update(count)
-            return state, concatenate(records) if done == iterations else None
+            return leaves_of(state), reached, concatenate(own)
 
         self._advance.wait()
         try:
-            results = map_threads(run_chain, self.states)
+            while running := [chain for chain, reached in enumerate(done) if reached < iterations]:
+                turns = spread(lambda own: map_threads(take_turn, own), running)
+                for chain, (leaves, reached, own) in zip(running, turns, strict=True):
+                    states[chain], done[chain] = rebuilt(states[chain], leaves), reached
+                    records[chain].append(own)
+                stage.save(states, [done, records], now=min(done) == iterations)
+                bar.update(shown + sum(done) - bar.n)
         finally:
             stop.set()
-        self.states = [state for state, _ in results]
-        return jax.tree.map(lambda *chains: np.stack(chains), *(records for _, records in results))
+        bar.update(shown + sum(done) - bar.n)
+        self.states = states
+        return jax.tree.map(lambda *chains: np.stack(chains), *map(concatenate, records))
 
     def sample(self, settings: Settings, shared: Any, bar: tqdm) -> Posterior:
         """The kept draws. Unless their number was set, the run is doubled and thinned while that is likely to help."""

@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 
+from structural.distributed.calls import collective, in_parts, is_first
+from structural.distributed.checkpoints import require_same_model, resumable
+from structural.distributed.pooling import pooled_codes
 from structural.errors import ConvergenceError, DataError, require_count, require_one_of
 from structural.inference import predictive
 from structural.inference.asymptotics import asymptotic_draws
@@ -23,6 +26,7 @@ from structural.inference.minibatch import fit_by_rows
 from structural.inference.mle import maximize_likelihood
 from structural.inference.model_fit import ModelFit, site_axes
 from structural.inference.nuts import sample_nuts
+from structural.inference.parts import common_sites, parts_findings, require_summable
 from structural.inference.plates import user_column
 from structural.inference.program import Program
 from structural.inference.sampling import Sample
@@ -39,6 +43,8 @@ from structural.tables.values import as_labels, row_locator
 _MINIBATCH_FLOATS = 2**25
 
 
+@collective(parts=("data", "cluster"))
+@resumable
 @in_float64
 def fit(
     model: Callable[..., Any],
@@ -73,6 +79,10 @@ def fit(
         raise DataError("batch_size= applies to method='svi', and plate= and user= go with it.")
     data = plain_data(data)
     program, arrays = bind(model, data)
+    require_summable(method)
+    require_same_model(lambda: program.computation(arrays))
+    if in_parts():
+        program = dataclasses.replace(program, common=common_sites(model, data, program, arrays))
     shapes = jax.eval_shape(program.constrain, np.zeros(program.size), arrays)
     order = dict.fromkeys([*(site.name for site in program.sites), *shapes])
     variables = [
@@ -109,7 +119,8 @@ def fit(
         if "not finite" in str(error) and (hint := missing_values_hint(data)):
             raise DataError(hint) from error
         raise
-    result = dataclasses.replace(result, model=model, data=data)
+    findings = (*result.findings, *parts_findings())
+    result = dataclasses.replace(result, findings=findings, model=model, data=data, is_part=in_parts())
     result.warn_of_problems()
     return result
 
@@ -128,15 +139,24 @@ def prior_predictive(
 
 @dataclass(frozen=True)
 class _Observations:
-    """The log-likelihood of each observation. Sites of one shape describe the same observations, and are added."""
+    """The log-likelihood of each observation. Sites of one shape describe the same observations, and are added.
+
+    The sites in `elsewhere` are counted by another process.
+    """
 
     program: Program
+    elsewhere: tuple[str, ...]
+
+    @classmethod
+    def of(cls, program: Program) -> "_Observations":
+        return cls(program, () if is_first() else program.common)
 
     def __call__(self, vector: Any, arrays: Any) -> Any:
-        sites = list(self.program.pointwise(self.program.constrain(vector, arrays), arrays).values())
+        found = self.program.pointwise(self.program.constrain(vector, arrays), arrays)
+        sites = [terms for name, terms in found.items() if name not in self.elsewhere]
         if not sites:
             raise DataError("method='mle' needs observations. Pass them to numpyro.sample as obs=.")
-        if len({site.shape for site in sites}) == 1:
+        if len({site.shape for site in found.values()}) == 1:
             return jnp.ravel(sum(sites[1:], sites[0]))
         return jnp.concatenate([jnp.ravel(site) for site in sites])
 
@@ -144,11 +164,12 @@ class _Observations:
 def _sample(program: Program, arrays: Any, clusters: Any, name: str) -> Sample:
     if clusters is None:
         return Sample()
-    count = jax.eval_shape(_Observations(program), np.zeros(program.size), arrays).size
+    count = jax.eval_shape(_Observations.of(program), np.zeros(program.size), arrays).size
     labels = pd.Series(np.ravel(clusters), name=name)
     if len(labels) != count:
         raise DataError(f"cluster= must give a label for each of the {count:,} observations; it gives {len(labels):,}.")
-    return Sample(clusters=as_labels(labels, row_locator(labels.index), fold_case=False)[0], clustered_by=name)
+    codes = pooled_codes(*as_labels(labels, row_locator(labels.index), fold_case=False))
+    return Sample(clusters=codes, clustered_by=name)
 
 
 def _maximum_likelihood(
@@ -160,7 +181,7 @@ def _maximum_likelihood(
     variables: list[Variable],
     report: Callable[[np.ndarray], np.ndarray],
 ) -> ModelFit:
-    pointwise = _Observations(program)
+    pointwise = _Observations.of(program)
     count = jax.eval_shape(pointwise, np.zeros(program.size), arrays).size
     likelihood = Likelihood(AutodiffTerms(pointwise), [arrays], [count], program.size, sample=sample)
     first = np.zeros(program.size)

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from structural.distributed.checkpoints import Stage
 from structural.inference.centring import (
     Centring,
     Hierarchy,
@@ -72,21 +73,30 @@ def sample_hierarchy(
     chains = Chains(_transition, hierarchy, states[0], (data, tuning))
     chains.states = states
 
-    ends = sorted({*np.ceil(settings.warmup * np.array(_WINDOWS)).astype(int).tolist(), settings.warmup})
     with progress_bar("MCMC", settings.chains * (settings.warmup + settings.kept), settings.progress) as bar:
-        for begin, end in zip([0, *ends], ends, strict=False):
-            records = []
-            for done in range(begin, end, _ROUND):
-                rate = 0.3 if end < settings.warmup else 0.3 / (1 + (done - begin) / 5)
-                tuning = tuning._replace(quadratic=stand_in.refreshed(chains.states), rate=rate)
-                records.append(chains.run(min(_ROUND, end - done), (data, to_device(tuning)), bar))
-            if end < settings.warmup:
-                positions, gradients = (np.hstack([part[key] for part in records]) for key in ("position", "gradient"))
-                tuning = tuning._replace(root=_better_root(tuning.root, positions, gradients))
+        tuning = _warm_up(chains, stand_in, tuning, data, settings.warmup, bar)
         chains.states = _with_pooled_steps(chains.states)
         posterior = chains.sample(settings, (data, to_device(tuning._replace(rate=0.0))), bar)
     statistics = {name: values for name, values in posterior.statistics.items() if name != "gradient"}
     return dataclasses.replace(posterior, statistics=statistics)
+
+
+def _warm_up(chains: Chains, stand_in: "_StandIn", tuning: _Tuning, data: Any, length: int, bar: Any) -> _Tuning:
+    ends = sorted({*np.ceil(length * np.array(_WINDOWS)).astype(int).tolist(), length})
+    stage = Stage("warm-up")
+    state, (done, records) = stage.resumed((chains.states, tuning, stand_in.memory), (0, []))
+    chains.states, tuning, stand_in.memory = state
+    bar.update(done * len(chains.states))
+    for begin, end in zip([0, *ends], ends, strict=False):
+        while done < end:
+            rate, count = 0.3 if end < length else 0.3 / (1 + (done - begin) / 5), min(_ROUND, end - done)
+            tuning = tuning._replace(quadratic=stand_in.refreshed(chains.states), rate=rate)
+            records.append(chains.run(count, (data, to_device(tuning)), bar, saved=False))
+            if (done := done + count) == end < length:
+                positions, gradients = (np.hstack([part[key] for part in records]) for key in ("position", "gradient"))
+                tuning, records = tuning._replace(root=_better_root(tuning.root, positions, gradients)), []
+            stage.save((chains.states, tuning, stand_in.memory), (done, records), now=done == length)
+    return tuning
 
 
 @in_float64
@@ -137,19 +147,19 @@ class _StandIn:
 
     def __init__(self, hierarchy: Hierarchy, like: _State, data: Any) -> None:
         self._derivatives = compiled(local_derivatives, hierarchy, like.position, like.users, data)
-        self._data, self._count = data, 0
-        self._average: list[Any] = [0.0] * 5
+        self._data = data
+        self.memory: tuple[int, list[Any]] = (0, [0.0] * 5)
         _, users, _, information, cross = self._derivatives.output
         self.shapes = Quadratic(information, cross, users)
 
     def refreshed(self, states: list[_State]) -> Quadratic:
         found = map_threads(lambda state: self._derivatives(state.position, state.users, self._data), states)
-        self._count += 1
+        count, average = self.memory
         # The first rounds are far from the posterior, so they are forgotten faster than a plain mean would.
-        share = min(1.0, 3 / self._count)
+        share = min(1.0, 3 / (count + 1))
         latest = [np.mean([np.asarray(part) for part in parts], axis=0) for parts in zip(*found, strict=True)]
-        self._average = [(1 - share) * old + share * new for old, new in zip(self._average, latest, strict=True)]
-        return Quadratic.around(*self._average)
+        self.memory = count + 1, [(1 - share) * old + share * new for old, new in zip(average, latest, strict=True)]
+        return Quadratic.around(*self.memory[1])
 
 
 def _better_root(root: np.ndarray, positions: np.ndarray, gradients: np.ndarray) -> np.ndarray:

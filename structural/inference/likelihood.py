@@ -1,4 +1,4 @@
-"""A log-likelihood that is a sum over independent units, evaluated block by block in threads."""
+"""A log-likelihood that is a sum over independent units, evaluated block by block in threads and processes."""
 
 import copy
 from collections.abc import Callable, Hashable, Sequence
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from structural.distributed.calls import total
 from structural.inference.sampling import BlockProducts, Sample, ScoreProducts
 from structural.numerics.compilation import compiled
 from structural.numerics.memory import require_memory
@@ -85,7 +86,7 @@ class Likelihood:
 
     @property
     def units(self) -> int:
-        return sum(int(units.stop - units.start) for _, units in self._parts)
+        return int(total(sum(int(units.stop - units.start) for _, units in self._parts)))
 
     @property
     def has_slope(self) -> bool:
@@ -124,5 +125,5 @@ class Likelihood:
         products, *parts = zip(*map_threads(evaluate, self._parts), strict=True)
         self._products = list(products) if keep_products else self._products
         with np.errstate(invalid="ignore", over="ignore"):
-            value, gradient, *hessian = (np.sum(part, axis=0) for part in parts)
+            value, gradient, *hessian = total([np.sum(part, axis=0) for part in parts])
         return float(value), gradient, hessian[0] if hessian else None

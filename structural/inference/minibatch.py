@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from structural.distributed.calls import from_first, in_parts, of_parts, total
 from structural.inference.asymptotics import matched_normals
 from structural.inference.chains import Posterior
 from structural.inference.plates import CutModel, Part, cut_data, require_same_density
@@ -61,7 +62,7 @@ def fit_by_rows(
     members, blocks = cut_data(list(map(np.asarray, arrays)), len(rows_at), user, batch_size)
     common = (
         [array if own is None else None for array, own in zip(arrays, blocks[0].arrays, strict=True)],
-        np.float64(1 / len(blocks)),
+        np.float64(1 / total(len(blocks))),
     )
 
     def in_blocks(point: np.ndarray) -> float:
@@ -70,7 +71,7 @@ def fit_by_rows(
             for users, block in zip(members, blocks, strict=True)
         ]
         density = compiled(CutModel.log_density, model, *inputs[0])
-        return sum(float(density(*own)) for own in inputs)
+        return total(sum(float(density(*own)) for own in inputs))
 
     require_same_density(in_blocks, lambda point: posterior_slope(program, arrays)(point)[0], program.size)
     shared, first = (
@@ -87,14 +88,20 @@ def fit_by_rows(
     rows = np.stack([np.hstack(own) for own in solution.rows])
     centre, root, slopes, finding = _full_rank(model, solution.shared, rows, blocks, common, rng, settings.progress)
 
+    # Parts of equal shape have drawn the same numbers so far, and their users' draws must be independent.
+    rng = np.random.default_rng([settings.seed, int(members.max())]) if in_parts() else rng
     count, width = settings.chains * settings.kept, rows_at.shape[1]
-    offsets, draws = matched_normals(count, len(centre), rng) @ root.T, np.empty((count, program.size))
+    offsets, draws = from_first(matched_normals(count, len(centre), rng) @ root.T), np.empty((count, program.size))
     draws[:, shared_at] = centre + offsets
     for users, own, slope in zip(members, rows, slopes, strict=True):
         loc, scale, real = own[:, :width], np.exp(own[:, width:]), users >= 0
         noise = stratified_normals(count, loc.size, rng).reshape(count, *loc.shape)
         moved = 0 if slope is None else np.einsum("ukp,dp->duk", slope[:, :width], offsets)
         draws[:, rows_at[users[real]]] = (loc + scale * noise + moved)[:, real]
+    if in_parts():
+        columns = rows_at[members[members >= 0]]
+        for theirs, values in of_parts([columns, draws[:, columns]]):
+            draws[:, theirs] = values
     return Posterior(draws.reshape(settings.chains, settings.kept, -1), {}, (solution.finding("SVI"), finding))
 
 
@@ -117,9 +124,7 @@ def _full_rank(
         3.0 * rows.size * size, f"The response of every user to {size} global unknowns", "Use fewer of either."
     )
     seeds, shape = rng.integers(2**32, size=len(blocks)), (rows.shape[1], rows.shape[2] // 2)
-    respond = compiled(
-        _respond, model, shared.loc, rows[0], np.zeros((_POINTS, *shape)), blocks[0], common, len(blocks)
-    )
+    respond = compiled(_respond, model, shared.loc, rows[0], np.zeros((_POINTS, *shape)), blocks[0], common)
     centre, moved = shared.loc, rows
 
     def response(at: int) -> _Response:
@@ -129,11 +134,11 @@ def _full_rank(
     with progress_bar("Covariance", None, progress) as bar:
         for _ in range(_NEWTON_STEPS):
             found = _Response(*map(np.stack, zip(*map_threads(response, range(len(blocks)), bar), strict=True)))
-            information = found.information.sum(axis=0)
+            information, slope = total((found.information.sum(axis=0), found.slope.sum(axis=0)))
             if not (np.isfinite(information).all() and np.linalg.eigvalsh(information)[0] > 0):
                 break
             covariance = np.linalg.inv(information)
-            step = covariance @ found.slope.sum(axis=0)
+            step = covariance @ slope
             change, width = found.row_step + found.row_slopes @ step, shape[1]
             change[..., width:] = np.clip(change[..., width:], -1, 1)
             centre, moved = centre + step, moved + change

@@ -25,11 +25,16 @@ from structural.storable import NOT_STORED, storable
 @storable
 @dataclass(frozen=True, eq=False, repr=False)
 class ModelFit(Fit):
-    """The fit of a user's own NumPyro function. Its rows are the model's latent and deterministic sites."""
+    """The fit of a user's own NumPyro function. Its rows are the model's latent and deterministic sites.
+
+    Attributes:
+        is_part: Whether `data` are only one process's part of what was fitted.
+    """
 
     model: Callable[..., Any] | None = field(metadata=NOT_STORED)
     data: Any
     hessian_draws: np.ndarray | None = None
+    is_part: bool = False
 
     @property
     def title(self) -> str:
@@ -42,6 +47,8 @@ class ModelFit(Fit):
     @in_float64
     def posterior_predictive(self, draws: int = 400, seed: int = 0) -> PredictiveCheck:
         """The mean, spread and extremes of each observed site, beside those of data simulated from the fit."""
+        if self.is_part:
+            raise DataError("This fit holds only one part of its data. Check a fit to a sample of the rows instead.")
         program, arrays = self._bound()
         values = self.parameter_draws(draws, seed)
         replicates = predictive.replicate(program, values, arrays, seed)
@@ -68,7 +75,7 @@ class ModelFit(Fit):
 
     @in_float64
     def _data_groups(self) -> dict[str, xr.Dataset]:
-        if self.model is None:
+        if self.model is None or self.is_part:
             return {}
         program, arrays = self._bound()
         layout = self.estimates.draws.shape[:2]

@@ -11,6 +11,7 @@ import numpy as np
 from numpyro.infer.hmc import hmc
 from numpyro.infer.util import ParamInfo
 
+from structural.distributed.checkpoints import require_same_model, settled
 from structural.inference.chains import Chains, Posterior, require_room_for_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
@@ -49,7 +50,7 @@ class Nuts:
         borrows_slope: bool = False,
         scalar: bool = False,
     ) -> None:
-        self._size, self._settings, vector = program.size, settings, np.zeros(program.size)
+        self._program, self._settings, vector = program, settings, np.zeros(program.size)
         kernel = _kernel(program, settings.warmup, settings.target_accept, not whitened and program.size <= _MAX_DENSE)
         shared = (data, (vector, np.zeros((program.size, program.size))) if whitened else None)
         first = ParamInfo(vector, *((np.zeros(()), vector) if borrows_slope else (None, None)))
@@ -60,6 +61,8 @@ class Nuts:
         self, data: Any, guess: Gaussian | None, *, scattered: bool = False, slope: Slope | None = None
     ) -> Posterior:
         settings, chains = self._settings, self._chains
+        require_same_model(lambda: self._program.computation(data))
+        guess = None if guess is None else Gaussian(*settled((guess.mean, guess.root)))
         shared = (data, None if guess is None else to_device((guess.mean, guess.root)))
 
         def start(key: np.ndarray, position: np.ndarray) -> Any:
@@ -75,7 +78,7 @@ class Nuts:
                 state = start(key, position)
                 return bool(np.isfinite(state.potential_energy) and np.isfinite(state.z_grad).all())
 
-            first = rng.uniform(-2, 2, self._size)
+            first = rng.uniform(-2, 2, self._program.size)
             if scattered and guess is not None:
                 first = np.linalg.solve(guess.root, first - guess.mean)
             chains.states.append(start(key, finite_start(is_finite, first, rng)))

@@ -17,9 +17,10 @@ from numpyro.distributions import biject_to
 from numpyro.infer import init_to_feasible
 from numpyro.primitives import Messenger
 
+from structural.distributed.calls import in_parts, is_first, of_parts, total
 from structural.errors import DataError, listing, require_one_of, suggestion
 from structural.inference.program import Program
-from structural.inference.rowwise import rows_of, user_blocks
+from structural.inference.rowwise import TOGETHER, rows_of, user_blocks
 
 
 class Part(NamedTuple):
@@ -93,7 +94,7 @@ class CutModel:
         arrays = [entire if own is None else own for own, entire in zip(part.arrays, whole, strict=True)]
         with _Shrunk(self, part) as shrunk:
             trace = handlers.trace(handlers.substitute(self.program.model, substitute_fn=value)).get_trace(arrays)
-        total = 0.0
+        density = 0.0
         for name, site in trace.items():
             if site["type"] == "sample":
                 scale = (1.0 if site["scale"] is None else site["scale"]) / math.prod(
@@ -102,8 +103,8 @@ class CutModel:
                 terms = scale * site["fn"].log_prob(site["value"])
                 jacobian = jnp.asarray(jacobians.get(name, 0.0))
                 terms += jacobian.sum(tuple(range(terms.ndim, jacobian.ndim)))
-                total += self._weighted(terms, site, part, share)
-        return total
+                density += self._weighted(terms, site, part, share)
+        return density
 
     def _weighted(self, terms: Any, site: dict[str, Any], part: Part, share: Any) -> Any:
         dims = [terms.ndim + frame.dim for frame in site["cond_indep_stack"] if frame.name == self.plate]
@@ -154,6 +155,8 @@ class _Shrunk(Messenger):
 
 
 def user_column(data: Any, user: str | None) -> np.ndarray | None:
+    if user is None and in_parts():
+        raise DataError("With data in parts, batch_size= needs a row per observation, and user= to say whose it is.")
     if user is None:
         return None
     if not isinstance(data, Mapping) or user not in data:
@@ -172,7 +175,7 @@ def cut_data(
     if user is not None and (outside := (user < 0) | (user >= count)).any():
         raise DataError(f"user= holds {listing(np.unique(user[outside]))}, outside the plate's 0 to {count - 1}.")
     loads = np.ones(count, int) if user is None else np.bincount(user, minlength=count)
-    members = user_blocks(loads, 2 * count / batch_size)
+    members = (_own_blocks if in_parts() else user_blocks)(loads, 2 * count / batch_size)
     order = None if user is None else np.argsort(user, kind="stable")
     # Observations are told from users by their number, so the two must differ.
     length = max(np.where(members < 0, 0, loads[members]).sum(axis=1).max(), members.shape[1] + 1)
@@ -188,6 +191,18 @@ def cut_data(
         return Part(sliced, users >= 0, np.arange(length) < len(rows))
 
     return members, [part(users) for users in members]
+
+
+def _own_blocks(loads: np.ndarray, wanted: float) -> np.ndarray:
+    """`user_blocks` of the users in this part of the data, as many as in each other part."""
+    if (shared := (parts := total((loads > 0).astype(np.int32))) > 1).any():
+        raise DataError(
+            f"{shared.sum():,} of {shared.size:,} users are in more than one part of the data (user = "
+            f"{listing(np.flatnonzero(shared))}). Keep a user's rows in one part, and number users across all parts."
+        )
+    own = np.flatnonzero((loads > 0) | ((parts == 0) & is_first()))
+    members = user_blocks(loads[own], min(wanted, min(of_parts(len(own))) // TOGETHER * TOGETHER))
+    return np.where(members < 0, -1, own[members])
 
 
 def _sliced(array: np.ndarray, taken: Mapping[int, np.ndarray]) -> np.ndarray | None:

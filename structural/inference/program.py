@@ -16,6 +16,7 @@ from numpyro.infer import init_to_feasible
 from numpyro.infer.util import constrain_fn, potential_energy
 
 from structural.errors import DataError, listing
+from structural.numerics.compilation import fingerprinted
 
 Model = Callable[[Any], Any]
 Vector = Float[Array, " parameter"]
@@ -37,10 +38,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Program:
-    """A hashable model with the layout of its unknowns. The data stay an argument, so new data need no compiling."""
+    """A hashable model with the layout of its unknowns. The data stay an argument, so new data need no compiling.
+
+    With the data in parts, `common` names the observed sites that do not depend on any part's rows.
+    """
 
     model: Model
     sites: tuple[Site, ...]
+    common: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, model: Model, data: Any) -> "Program":
@@ -73,6 +78,19 @@ class Program:
 
     def slope(self, vector: Vector, data: Any) -> tuple[Array, Vector]:
         return jax.value_and_grad(self.log_density)(vector, data)
+
+    def rows_slope(self, vector: Vector, data: Any) -> tuple[Array, Vector]:
+        """What a further part of the data adds to `slope`."""
+
+        def log_likelihood(vector: Vector) -> Any:
+            sites = self.pointwise(self.constrain(vector, data), data)
+            return sum(terms.sum() for name, terms in sites.items() if name not in self.common)
+
+        return jax.value_and_grad(log_likelihood)(vector)
+
+    def computation(self, data: Any) -> str:
+        """A digest of the density, with whatever the model reads from outside `data`."""
+        return fingerprinted(None, self.log_density, np.zeros(self.size), data).computation
 
     def constrain(self, vector: Vector, data: Any) -> dict[str, Array]:
         """Every unknown and every deterministic site, on its own scale."""

@@ -17,6 +17,8 @@ import optax
 import pandas as pd
 from scipy.special import ndtri
 
+from structural.distributed.calls import total
+from structural.distributed.checkpoints import Stage
 from structural.errors import ConvergenceError
 from structural.numerics.compilation import compiled
 from structural.numerics.threads import map_threads, progress_bar
@@ -181,7 +183,7 @@ class Optimiser:
         description: str,
         progress: bool,
     ) -> Solution:
-        """Climb from these starting values. The number of blocks is a multiple of `TOGETHER`."""
+        """Climb from these starting values. Blocks come in a multiple of `TOGETHER`, the same in each part."""
         pool = rng.standard_normal(self._pool_size).astype(self._dtype)
         moving, average, own = jax.device_put((_fresh(self._shared), self._shared, list(map(_fresh, rows))))
         state = _State(moving, average, own, settled)
@@ -190,8 +192,8 @@ class Optimiser:
         # With many steps to an epoch the shared parameters settle early, and so do the rows that follow them.
         # Each further epoch then also costs more, and must gain more to be worth it.
         window = max(4, 2 * round(schedule.window / steps**0.35 / 2))
-        trace: list[tuple[float, float, float]] = []
-        level, began = 0, 0
+        stage, notes = Stage("row-wise SVI", by_part=True), (0, 0, [], rng.bit_generator.state)
+        state, (level, began, trace, rng.bit_generator.state) = stage.resumed(state, notes)
         with progress_bar(description, None, progress) as bar:
             while level < len(schedule.rates) and len(trace) < schedule.max_epochs:
                 rate = schedule.rates[level]
@@ -214,6 +216,8 @@ class Optimiser:
                     [epoch[0] for epoch in trace[began:]], window, schedule.tolerance * steps**0.25, last=level > 0
                 ):
                     level, began = level + 1, len(trace)
+                stage.save(state, (level, began, trace, rng.bit_generator.state))
+        stage.save(state, (level, began, trace, rng.bit_generator.state), now=True)
         shared, own, settled = jax.tree.map(
             np.asarray, (state.average, [rows for rows, _ in state.rows], state.settled)
         )
@@ -238,11 +242,12 @@ class Optimiser:
             )
             return float(bound), slope
 
-        bounds, slopes = zip(*map_threads(visit, group), strict=True)
+        bounds, slopes = zip(*total(map_threads(visit, group)), strict=True)
         state.shared, state.average = self._update(state.shared, state.average, list(slopes), shared_rate, weight)
-        return sum(bounds)
+        return float(sum(bounds))
 
 
+@jax.tree_util.register_dataclass
 @dataclass
 class _State:
     """`shared` and each of `rows` pair parameters with their Adam moments. `average` smooths the shared ones."""

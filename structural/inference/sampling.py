@@ -7,6 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from structural.distributed.calls import of_parts, total
+from structural.distributed.pooling import outer_products
+
 
 class ScoreProducts(NamedTuple):
     """`by_observation` reads weights as counts of observations; `by_cluster` is the middle of the sandwich."""
@@ -32,7 +35,7 @@ class Sample:
         weights: Of each unit, as the likelihood uses them.
         weight_scale: What the user's weights were divided by.
         counts: Whether a weight counts repeats of its unit, rather than being a sampling weight.
-        clusters: The cluster of each unit, from 0; None if every unit is its own.
+        clusters: The cluster of each unit, from 0 over all parts of the data; None if every unit is its own.
         clustered_by: The name of what the errors are clustered by.
     """
 
@@ -44,10 +47,11 @@ class Sample:
 
     def independent_groups(self, units: int) -> int:
         if self.clusters is not None:
-            return int(self.clusters.max()) + 1
+            return max(of_parts(int(self.clusters.max()))) + 1
         if self.weights is None:
             return units
-        return max(int(np.count_nonzero(self.weights)), int(self.weights.sum()) * self.counts)
+        weighted, weight = total((np.count_nonzero(self.weights), self.weights.sum()))
+        return max(int(weighted), int(weight) * self.counts)
 
     def reduce(self, scores: np.ndarray, units: slice) -> BlockProducts:
         """From `scores[parameter, unit]`, which are then not kept: on large data they rival the data in size."""
@@ -61,11 +65,11 @@ class Sample:
 
     def combine(self, blocks: Sequence[BlockProducts]) -> ScoreProducts:
         by_observation, by_unit, clusters, sums = zip(*blocks, strict=True)
-        outer = np.sum(by_observation, axis=0)
+        outer = total(np.sum(by_observation, axis=0))
         if self.clusters is None:
-            return ScoreProducts(outer, outer if self.counts else np.sum(by_unit, axis=0))
-        totals = _sum_by(np.concatenate(clusters), np.concatenate(sums))
-        return ScoreProducts(outer, totals.T @ totals)
+            return ScoreProducts(outer, outer if self.counts else total(np.sum(by_unit, axis=0)))
+        keys, own = np.unique(np.concatenate(clusters), return_inverse=True)
+        return ScoreProducts(outer, outer_products(keys, _sum_by(own, np.concatenate(sums))))
 
 
 def _sum_by(groups: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ COVARIANCES = ("sandwich", "hessian", "opg")
 @storable
 @dataclass(frozen=True)
 class Settings:
-    """Keyword arguments of every `fit`.
+    """Keyword arguments of every `fit`. MCMC and SVI also take `checkpoint`, a file to save to and resume from.
 
     Attributes:
         method: `"mcmc"`, `"svi"` or `"mle"`.

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from structural.distributed.calls import in_parts, is_first, total
 from structural.errors import ConvergenceError
 from structural.inference.program import Program
 from structural.inference.settings import Settings
-from structural.numerics.compilation import compiled
+from structural.numerics.compilation import Compiled, compiled
 from structural.numerics.linear import inverse_root
 from structural.numerics.maximize import Slope, finite_difference_curvature, maximize
-from structural.numerics.threads import progress_bar
+from structural.numerics.threads import map_threads, progress_bar
 
 # About how many gradients a search for the mode, or a variational fit, takes.
 _SLOPES = 500
@@ -26,14 +27,28 @@ class Gaussian:
     root: np.ndarray
 
 
-def posterior_slope(program: Program, data: Any) -> Slope:
-    executable = compiled(Program.slope, program, np.zeros(program.size), data, calls=_SLOPES)
+@dataclass(frozen=True)
+class PosteriorSlope:
+    """A `Slope` over all the parts of the data."""
 
-    def slope(vector: np.ndarray) -> tuple[float, np.ndarray]:
-        value, gradient = executable(vector, data)
+    executable: Compiled
+    data: Any
+
+    def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+        return total(self._own(vector))
+
+    def at_each(self, vectors: np.ndarray) -> list[tuple[float, np.ndarray]]:
+        return total(map_threads(self._own, vectors))
+
+    def _own(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = self.executable(vector, self.data)
         return float(value), np.asarray(gradient)
 
-    return slope
+
+def posterior_slope(program: Program, data: Any) -> PosteriorSlope:
+    """The log-density and its gradient. If the data are in parts, the first brings the priors and each its rows."""
+    function = Program.rows_slope if in_parts() and not is_first() else Program.slope
+    return PosteriorSlope(compiled(function, program, np.zeros(program.size), data, calls=_SLOPES), data)
 
 
 def finite_start(is_finite: Callable[[np.ndarray], bool], first: np.ndarray, rng: np.random.Generator) -> np.ndarray:

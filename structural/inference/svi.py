@@ -5,8 +5,7 @@ It is fitted in rounds. Each round runs Adam in the coordinates in which the cur
 so one learning rate and one tolerance, both in posterior standard deviations, suit every model.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +14,17 @@ import optax
 from jax.scipy.linalg import solve_triangular
 from scipy.stats import genpareto
 
+from structural.distributed.calls import from_first
+from structural.distributed.checkpoints import Stage, require_same_model
 from structural.errors import ConvergenceError
 from structural.inference.asymptotics import matched_normals
 from structural.inference.chains import Posterior, require_room_for_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
-from structural.inference.starts import finite_start, has_finite_slope, laplace, posterior_slope
+from structural.inference.starts import PosteriorSlope, finite_start, has_finite_slope, laplace, posterior_slope
 from structural.numerics.compilation import compiled
-from structural.numerics.maximize import Slope
 from structural.numerics.memory import require_memory
-from structural.numerics.threads import map_threads, progress_bar
+from structural.numerics.threads import progress_bar
 from structural.results.result import Finding
 
 _MAX_FULL_RANK = 200
@@ -34,8 +34,7 @@ _FIRST_ROUND = 25
 _ADAM = optax.scale_by_adam(b2=0.99, eps=0.1)
 
 
-@dataclass(frozen=True)
-class _Guide:
+class _Guide(NamedTuple):
     """A normal whose `joint` coordinates have the covariance root `root`, and the others the spreads `scale`."""
 
     joint: np.ndarray
@@ -58,11 +57,32 @@ class _Guide:
         root = self.root @ _triangle(move["root"], np)
         return _Guide(self.joint, self.mean + self.offset(shift), root, self.scale * np.exp(move["scale"]))
 
-    def log_weights(self, slope: Slope, noise: np.ndarray) -> np.ndarray:
+    def log_weights(self, slope: PosteriorSlope, noise: np.ndarray) -> np.ndarray:
         """log(posterior / guide) up to a constant of the model: their mean is the evidence lower bound."""
-        values = np.array(map_threads(lambda point: slope(point)[0], self.mean + self.offset(noise)))
+        values = np.array([value for value, _ in slope.at_each(self.mean + self.offset(noise))])
         entropy = np.linalg.slogdet(self.root)[1] + np.log(self.scale).sum() + (noise**2).sum(axis=1) / 2
         return np.nan_to_num(values + entropy, nan=-np.inf, neginf=-np.inf)
+
+
+class _Round(NamedTuple):
+    """A round's Adam steps so far: the guide's `move`, and its `total` over those in the round's second half."""
+
+    move: dict[str, Any]
+    total: dict[str, Any]
+    adam: Any
+    steps: int = 0
+    failures: int = 0
+
+    @classmethod
+    def around(cls, guide: _Guide) -> "_Round":
+        full, table = np.zeros(len(guide.root)), np.zeros(guide.scale.size)
+        move = {"joint": full, "root": np.diag(full), "table": table, "scale": table}
+        return cls(move, move, optax.ScaleByAdamState(np.zeros((), np.int32), move, move))
+
+    def mean_move(self) -> dict[str, Any]:
+        if self.failures > self.steps / 2:
+            raise ConvergenceError("SVI failed: the model's gradient is not finite at most draws. Try method='mcmc'.")
+        return jax.tree.map(lambda part: part / (self.steps - self.steps // 2), self.total)
 
 
 def fit_svi(
@@ -73,18 +93,29 @@ def fit_svi(
     joint = program.spread(lambda site: program.size <= _MAX_FULL_RANK or not site.in_plate or start is not None)
     what = f"A full-rank guide over {joint.sum():,} parameters"
     require_memory(10 * joint.sum() ** 2, what, "Put per-user and per-item parameters inside a numpyro.plate.")
-    rng = np.random.default_rng(settings.seed)
+    require_same_model(lambda: program.computation(data))
+    rng, stage = np.random.default_rng(settings.seed), Stage("SVI")
     slope = posterior_slope(program, data)
     start = finite_start(has_finite_slope(slope), np.zeros(program.size) if start is None else start, rng)
-    guide = _first_guide(slope, joint, start, np.full(program.size, 0.1) if scale is None else scale, settings, rng)
+    scale = np.full(program.size, 0.1) if scale is None else scale
+    guide = _Guide(joint, start, np.diag(scale[joint]), scale[~joint])
+    if joint.all() and not stage.is_resumed:
+        guide = from_first(_better_start(slope, guide, settings, rng))
 
-    budget = settings.max_steps or 20_000
-    steps, length, change = 0, _FIRST_ROUND, np.inf
+    budget, fresh = settings.max_steps or 20_000, _Round.around(guide)
+    like = (np.zeros((2, len(guide.root))), np.zeros((2, guide.scale.size)))
+    update = compiled(_update, None, fresh.move, fresh.adam, like, like, _POLISH_RATE)
+    first = (guide, fresh, 0, _FIRST_ROUND, np.inf)
+    (guide, current, steps, length, change), rng.bit_generator.state = stage.resumed(first, rng.bit_generator.state)
     with progress_bar("SVI", None, settings.progress) as bar:
         while steps < budget and change > _TOLERANCE:
             length = min(length, budget - steps)
             rate = _TRAVEL_RATE if 0.5 < change < np.inf else _POLISH_RATE
-            move = _round(slope, guide, length, rate, rng, bar)
+            while current.steps < length:
+                current = _step(slope, update, guide, current, rate, rng, counts=current.steps >= length // 2)
+                stage.save((guide, current, steps, length, change), rng.bit_generator.state)
+                bar.update()
+            move, current = current.mean_move(), fresh
             guide, steps = guide.moved(move), steps + length
             # Table entries are many and noisy: asking the worst of them to settle would never end.
             typical = [np.sqrt(np.mean(move[name] ** 2)) for name in ("table", "scale") if move[name].size]
@@ -92,50 +123,42 @@ def fit_svi(
             change = max(*np.abs([*move["joint"], *spread, *typical]), 0.0 if length >= _FIRST_ROUND else np.inf)
             # A round that moved nearly as far as its rate allows is still travelling; any other is averaging noise.
             length = length if change > 0.4 * rate * length else min(2 * length, 1600)
+    stage.save((guide, current, steps, length, change), rng.bit_generator.state, now=True)
 
     findings = (_stopping_finding(change, steps), _accuracy_finding(guide, slope, rng))
     noise = matched_normals(settings.chains * settings.kept, program.size, rng)
     return Posterior((guide.mean + guide.offset(noise)).reshape(settings.chains, settings.kept, -1), {}, findings)
 
 
-def _first_guide(
-    slope: Slope, joint: np.ndarray, start: np.ndarray, scale: np.ndarray, settings: Settings, rng: np.random.Generator
-) -> _Guide:
-    plain = _Guide(joint, start, np.diag(scale[joint]), scale[~joint])
-    if not joint.all():
-        return plain
-    mode = laplace(slope, start, scale, settings.progress)
-    curved = _Guide(joint, mode.mean, mode.root, scale[~joint])
+def _better_start(slope: PosteriorSlope, plain: _Guide, settings: Settings, rng: np.random.Generator) -> _Guide:
+    mode = laplace(slope, plain.mean, np.diag(plain.root), settings.progress)
     # In a hierarchical model the mode can sit in the neck of a funnel, far from the mass. The bound tells.
-    noise = rng.standard_normal((8, start.size))
+    noise = rng.standard_normal((8, plain.mean.size))
+    # Rounding can flip the sign of an eigenvector, and with it every draw. The triangular root is unique.
+    upper = np.linalg.qr(mode.root.T, mode="r")
+    curved = plain._replace(mean=mode.mean, root=upper.T * np.sign(np.diag(upper)))
     return max(curved, plain, key=lambda guide: guide.log_weights(slope, noise).mean())
 
 
-def _round(slope: Slope, guide: _Guide, steps: int, rate: float, rng: np.random.Generator, bar: Any) -> dict[str, Any]:
-    """The move of the guide, averaged over the second half of `steps` Adam steps."""
-    full, table = len(guide.root), guide.scale.size
-    move = {"joint": np.zeros(full), "root": np.zeros((full, full)), "table": np.zeros(table), "scale": np.zeros(table)}
-    total = jax.tree.map(np.zeros_like, move)
-    state = optax.ScaleByAdamState(np.zeros((), np.int32), move, move)
-    like = (np.zeros((2, full)), np.zeros((2, table)))
-    update = compiled(_update, None, move, state, like, like, rate)
-    failures = 0
-    for step in range(steps):
-        noise = np.outer([1.0, -1.0], rng.standard_normal(guide.mean.size))
-        current = guide.moved(move)
-        gradients = np.stack(map_threads(lambda point: slope(point)[1], current.mean + current.offset(noise)))
-        if np.isfinite(gradients).all():
-            parts = (noise[:, guide.joint], noise[:, ~guide.joint])
-            move, state = update(move, state, parts, guide.whiten_gradient(gradients), rate)
-            move = jax.tree.map(np.asarray, move)
-        else:
-            failures += 1
-        if step >= steps // 2:
-            total = jax.tree.map(np.add, total, move)
-        bar.update()
-    if failures > steps / 2:
-        raise ConvergenceError("SVI failed: the model's gradient is not finite at most draws. Try method='mcmc'.")
-    return jax.tree.map(lambda part: part / (steps - steps // 2), total)
+def _step(
+    slope: PosteriorSlope,
+    update: Any,
+    guide: _Guide,
+    current: _Round,
+    rate: float,
+    rng: np.random.Generator,
+    *,
+    counts: bool,
+) -> _Round:
+    move, total, adam, steps, failures = current
+    noise, moved = np.outer([1.0, -1.0], rng.standard_normal(guide.mean.size)), guide.moved(move)
+    gradients = np.stack([gradient for _, gradient in slope.at_each(moved.mean + moved.offset(noise))])
+    if is_finite := bool(np.isfinite(gradients).all()):
+        parts = (noise[:, guide.joint], noise[:, ~guide.joint])
+        move, adam = update(move, adam, parts, guide.whiten_gradient(gradients), rate)
+        move = jax.tree.map(np.asarray, move)
+    total = jax.tree.map(np.add, total, move) if counts else total
+    return _Round(move, total, adam, steps + 1, failures + (not is_finite))
 
 
 def _triangle(raw: Any, backend: Any) -> Any:
@@ -164,7 +187,7 @@ def _stopping_finding(change: float, steps: int) -> Finding:
     return Finding(message, problem=True)
 
 
-def _accuracy_finding(guide: _Guide, slope: Slope, rng: np.random.Generator) -> Finding:
+def _accuracy_finding(guide: _Guide, slope: PosteriorSlope, rng: np.random.Generator) -> Finding:
     """Judge the guide by its importance weights (Yao et al. 2018): even weights mean that it is the posterior."""
     if guide.scale.size:
         message = (

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, require_one_of
 from structural.markets import identification
 from structural.markets.binding import SIGNS, micro_columns
@@ -83,6 +85,8 @@ class BLP:
             raise DataError("micro= is a list, as in [MicroMoment('income', 4.2, observations=500)].")
         object.__setattr__(self, "micro", moments)
 
+    @collective()
+    @resumable
     @in_float64
     def fit(
         self,

@@ -1,5 +1,6 @@
 """Long compiled loops, cut into short calls so that progress shows and Ctrl-C is heard."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Hashable
@@ -9,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from structural.distributed.calls import spread_rows
 from structural.numerics.compilation import compiled
 from structural.numerics.devices import ASSUMED_STEPS, lanes
 from structural.numerics.memory import require_memory
@@ -63,6 +65,11 @@ def map_draws(
     On a CPU draws run one after another inside a compiled loop, so one slow draw holds up no others. On a GPU they
     run side by side. Any number of draws uses the same program, which the caller will use `repeats` times.
     """
+    work = functools.partial(_map_own_draws, (function, static), shared, description, progress, repeats)
+    return spread_rows(work, draws, shared)
+
+
+def _map_own_draws(task: Any, shared: Any, description: str, progress: bool, repeats: int, draws: Any) -> Any:
     total = len(jax.tree.leaves(draws)[0])
     shared = to_device(shared)
 
@@ -70,7 +77,7 @@ def map_draws(
         rows = np.minimum(np.arange(start, start + MAX_STEPS), total - 1)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[rows], draws)
 
-    program = compiled(_run_batch, (function, static), padded(0), shared, 1, calls=repeats * total / ASSUMED_STEPS)
+    program = compiled(_run_batch, task, padded(0), shared, 1, calls=repeats * total / ASSUMED_STEPS)
     floats = total * sum(math.prod(leaf.shape[1:]) for leaf in jax.tree.leaves(program.output))
     require_memory(2 * floats, f"Keeping this result for {total:,} draws", "Ask for fewer draws.")
 

@@ -1,5 +1,8 @@
 """Low-discrepancy normal nodes for integrals over tastes."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float
 from scipy.special import ndtri
@@ -13,8 +16,11 @@ def halton_normals(dimensions: int, start: int, count: int) -> Float[np.ndarray,
 
     This is the rule of Train (2009), xlogit and mlogit, so simulated likelihoods match theirs exactly.
     """
-    index = np.arange(_HALTON_BURN_IN + start, _HALTON_BURN_IN + start + count)
-    return ndtri(np.stack([_radical_inverse(index, base) for base in _primes(dimensions)]))
+    return halton_normals_at(dimensions, np.arange(start, start + count))
+
+
+def halton_normals_at(dimensions: int, index: np.ndarray) -> Float[np.ndarray, "dimension node"]:
+    return ndtri(np.stack([_radical_inverse(index + _HALTON_BURN_IN, base) for base in _primes(dimensions)]))
 
 
 def sobol_normals(
@@ -24,11 +30,16 @@ def sobol_normals(
 
     Each group's nodes are balanced on their own, and the groups' integration errors average out.
     """
+    return sobol_source(dimensions, groups, count, rng)(slice(None))
+
+
+def sobol_source(dimensions: int, groups: int, count: int, rng: np.random.Generator) -> Callable[[Any], np.ndarray]:
+    """`sobol_normals` of any groups, on request. A group's nodes do not depend on how many groups there are."""
     bits = 30
     net = qmc.Sobol(dimensions, bits=bits, rng=rng).random_base2(int(count - 1).bit_length())[:count]
     digits = np.ascontiguousarray(net.T * 2**bits).astype(np.uint32)
     shifts = rng.integers(2**bits, size=(groups, dimensions, 1), dtype=np.uint32)
-    return ndtri(((digits ^ shifts) + 0.5) / 2**bits)
+    return lambda which: ndtri(((digits ^ shifts[which]) + 0.5) / 2**bits)
 
 
 def _primes(count: int) -> list[int]:
@@ -46,8 +57,9 @@ def _radical_inverse(index: np.ndarray, base: int) -> np.ndarray:
     table = np.zeros(1)
     while table.size < 1024:
         table = np.add.outer(np.arange(base) / (base * table.size), table).ravel()
-    value, scale = np.zeros(index.size), 1.0
-    while index[-1] > 0:
+    value, scale, largest = np.zeros(index.size), 1.0, int(index.max())
+    while largest > 0:
+        largest //= table.size
         index, digits = np.divmod(index, table.size)
         value += scale * table[digits]
         scale /= table.size

@@ -9,6 +9,7 @@ import pandas as pd
 
 from structural import scores
 from structural.causal.adjustment.adaptive import is_adaptive
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_one_of
 from structural.forests import CausalFit, CausalForest, InstrumentalForest
 from structural.forests.effects import EffectFit
@@ -24,6 +25,7 @@ _METHODS = ("aipw", "ipw", "cate")
 _FEWEST_JUDGED = 10
 
 
+@collective()
 def learn(
     data: Any,
     *,

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_count
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import cores, progress_bar
@@ -67,6 +68,7 @@ class PolicyTree:
         if not isinstance(self.max_seconds, Real) or not self.max_seconds > 0:
             raise DataError(f"max_seconds= must be a positive number, not {self.max_seconds!r}.")
 
+    @collective()
     def fit(self, features: Any, scores: Any, *, weights: Any = None, progress: bool = True) -> PolicyTreeFit:
         """Search for the tree.
 

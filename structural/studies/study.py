@@ -69,6 +69,8 @@ class Study:
         tails(level)
         read_data = _data(as_table(text.get("data"), "[data]"), family, sources)
         options = sources.within(as_table(text.get("fit", {}), "[fit]"), "[fit]")
+        if isinstance(options.get("checkpoint"), str):
+            options["checkpoint"] = path.parent / options["checkpoint"]
         check_options(model.fit, {key: options[key] for key in options if key != "data"}, "[fit]", skip=1)
         questions = _questions(text, family, sources)
         title = str(text.get("title", path.stem))

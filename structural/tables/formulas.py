@@ -150,7 +150,7 @@ class Binder:
         forced = expression[0] == "C" and expression[1][0] == "column"
         if forced or expression[0] == "column":
             name = column_name(self.frame, (expression[1] if forced else expression)[1], "The formula")
-            if forced or (name not in self._numeric and is_categorical(self.frame[name])):
+            if forced or (name not in self._numeric and self._is_categorical(name)):
                 levels, prefix = self._categories(name), "T." if drop_first else ""
                 if drop_first and len(levels) < 2:
                     raise DataError(f"Column {name!r} holds only {listing(levels)}. Remove it from the formula.")
@@ -160,8 +160,17 @@ class Binder:
                 ]
         return [Term(text, self._resolve(expression))]
 
+    def _is_categorical(self, name: str) -> bool:
+        return is_categorical(self.frame[name])
+
+    def _labels(self, name: str) -> pd.Index:
+        return as_labels(self.frame[name], self.locate, fold_case=True, allow_missing=True)[1]
+
+    def _moments(self, values: np.ndarray) -> tuple[int, float, float]:
+        return (values.size, values.mean(), values.std(ddof=1)) if values.size > 1 else (values.size, 0.0, 0.0)
+
     def _categories(self, name: str) -> tuple[Any, ...]:
-        labels = as_labels(self.frame[name], self.locate, fold_case=True, allow_missing=True)[1]
+        labels = self._labels(name)
         if len(labels) > MAX_LEVELS:
             raise DataError(
                 f"Column {name!r} has {len(labels):,} categories, such as {listing(labels, 3)}; the limit is "
@@ -187,11 +196,11 @@ class Binder:
             return (operation, *inner)
         with np.errstate(all="ignore"):
             values = evaluate(inner[0], self.encoding.features(self.frame, self.locate), np)
-        values = np.atleast_1d(values)[np.isfinite(np.atleast_1d(values))]
-        if values.size < 2:
+        count, mean, spread = self._moments(np.atleast_1d(values)[np.isfinite(np.atleast_1d(values))])
+        if count < 2:
             raise DataError(f"{operation}() of {listing(columns_of(inner[0]))} has no finite values to work with.")
-        centred = ("subtract", inner[0], ("number", float(values.mean())))
-        return centred if operation == "center" else ("divide", centred, ("number", float(values.std(ddof=1)) or 1.0))
+        centred = ("subtract", inner[0], ("number", float(mean)))
+        return centred if operation == "center" else ("divide", centred, ("number", float(spread) or 1.0))
 
 
 def term_values(term: Term, features: Mapping[str, np.ndarray]) -> np.ndarray:

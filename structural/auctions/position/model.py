@@ -17,6 +17,8 @@ from structural.auctions.position.valuation import review
 from structural.auctions.posteriors import draw_posterior, split_sites
 from structural.auctions.priors import check_priors
 from structural.auctions.scenarios import POSITION_FORMATS, AuctionFormat, require_number
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, require_count, require_one_of
 from structural.inference.estimates import Estimates
 from structural.inference.fits import posterior_findings
@@ -73,6 +75,8 @@ class PositionAuction:
         market = Market(effects, ones, ones, ones, ones, 0.0, 0.0, ones, self.format, self.reserve, self.rank_reserve)
         apply(market, scenarios, data.advertisers)
 
+    @collective()
+    @resumable
     @in_float64
     def fit(self, data: SearchLog, method: str = "mcmc", *, simulations: int = 1024, **options: Any) -> PositionFit:
         """Estimate position effects, clickability, scores and entry, from which values follow.

@@ -15,6 +15,8 @@ from structural.auctions.sealed.fits import FirstPriceFit
 from structural.auctions.sealed.rules import Rules
 from structural.auctions.sealed.sample import prepare
 from structural.auctions.sealed.sieve import SITES, first_price_model
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, require_one_of
 from structural.inference.settings import Settings
 from structural.numerics.precision import in_float64
@@ -72,6 +74,8 @@ class FirstPrice:
         """Raise the `DataError` that these scenarios would raise after a fit, without waiting for one."""
         Rules.observed(data, prepare(_checked(data), self, 1)[0]).after(scenarios).require_identified()
 
+    @collective()
+    @resumable
     @in_float64
     def fit(
         self, data: BidData, method: str = "mcmc", *, bandwidth: float | None = None, **options: Any

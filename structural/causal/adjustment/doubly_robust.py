@@ -12,6 +12,7 @@ from structural.causal.adjustment.comparison import Comparison, inverse_weights
 from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.labels import lost_degrees
 from structural.causal.learners import CrossFitter, check_shock, learner_name, require_learner
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing
 from structural.numerics.threads import progress_bar
 from structural.results.estimate import Estimate
@@ -31,6 +32,7 @@ class Split(NamedTuple):
     findings: tuple[Finding, ...]
 
 
+@collective()
 def aipw(
     data: Any,
     *,
@@ -88,6 +90,7 @@ def aipw(
     return _result(comparison, f"AIPW with {learner_name(learner)} learners", fits)
 
 
+@collective()
 def partially_linear(
     data: Any,
     *,

@@ -9,6 +9,7 @@ from structural.causal.adjustment.comparison import Comparison, inverse_weights
 from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.adjustment.regression import weighted_residuals
 from structural.causal.learners import CrossFitter, is_binary
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_one_of
 from structural.inference.convergence import mixing
 from structural.results.result import Finding
@@ -17,6 +18,7 @@ from structural.scores import Average
 _BART_CHAINS, _BART_DRAWS, _BART_WARMUP, _BART_TREES = 2, 1000, 1000, 100
 
 
+@collective()
 def outcome_model(
     data: Any,
     *,

@@ -10,6 +10,7 @@ from structural.causal.adjustment.comparison import Comparison, inverse_weights
 from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.adjustment.regression import confounders, weighted_residuals
 from structural.causal.learners import indicator_matrix
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_count
 from structural.numerics.cross_fitted import fit_folds
 from structural.results.result import Finding
@@ -25,6 +26,7 @@ class _Logit(NamedTuple):
     findings: list[Finding]
 
 
+@collective()
 def ipw(
     data: Any,
     *,
@@ -63,6 +65,7 @@ def ipw(
     return comparison.result("propensity weighting", mean, logit.findings, assumptions=assumed, **options)
 
 
+@collective()
 def matching(
     data: Any,
     *,

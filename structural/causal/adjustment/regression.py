@@ -10,6 +10,7 @@ from structural.causal.adjustment.comparison import Comparison
 from structural.causal.adjustment.effect import AverageEffect
 from structural.causal.labels import lost_degrees, with_label_means, without_labels
 from structural.causal.learners import CrossFitter, check_shock, indicator_matrix, is_binary
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing
 from structural.numerics.balancing import balancing_weights
 from structural.numerics.cross_fitted import fit_folds
@@ -23,6 +24,7 @@ _SPARSE = "The outcome is close to linear in a few of the covariates."
 _POOR_BALANCE, _NO_BALANCE, _FEW_EFFECTIVE = 0.25, 0.5, 30
 
 
+@collective()
 def double_selection(
     data: Any,
     *,
@@ -56,6 +58,7 @@ def double_selection(
     return comparison.result("double selection", mean, [finding, unexplained], assumptions=assumed)
 
 
+@collective()
 def residual_balancing(
     data: Any,
     *,

@@ -14,6 +14,7 @@ from structural.causal.curves.losses import integral_loss
 from structural.causal.curves.reading import instrument_features, read_instrumented
 from structural.causal.curves.training import Job, Plan, train
 from structural.causal.folds import content_order, deal
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_count, require_one_of
 from structural.numerics.precision import in_float64
 from structural.results.result import Finding
@@ -63,6 +64,7 @@ class DeepIV:
             if not isinstance(value := getattr(self, name), Real) or not low <= float(value) <= high:
                 raise DataError(f"{name}= must be a number between {low:g} and {high:g}, not {value!r}.")
 
+    @collective()
     @in_float64
     def fit(
         self,

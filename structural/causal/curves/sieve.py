@@ -12,6 +12,7 @@ from structural.causal.curves.curve import Curve
 from structural.causal.curves.reading import covariate_levels, instrument_features, read_instrumented
 from structural.causal.curves.series import Series, products
 from structural.causal.folds import content_order
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_count
 from structural.numerics.memory import require_memory
 from structural.numerics.regression import regress
@@ -94,6 +95,7 @@ class SieveIV:
         require_count("degree", self.degree, 1)
         require_count("instrument_degree", self.instrument_degree or self.degree, self.degree)
 
+    @collective()
     def fit(
         self,
         data: Any,

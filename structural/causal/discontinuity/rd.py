@@ -16,6 +16,7 @@ from structural.causal.discontinuity.reading import Split, split_at_cutoff
 from structural.causal.discontinuity.sides import KERNELS, LocalFit, Side, adjustment
 from structural.causal.robust_sets import MomentTest
 from structural.causal.small_samples import RowwiseEstimate
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.results.result import Finding
 
@@ -23,6 +24,7 @@ _HIGHEST_ORDER = 3
 _ROWS = ("effect", "reduced_form", "first_stage")
 
 
+@collective()
 def rd(
     data: Any,
     *,

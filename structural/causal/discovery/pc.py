@@ -13,6 +13,7 @@ from structural.causal.discovery.independence import Tester
 from structural.causal.discovery.knowledge import Knowledge
 from structural.causal.discovery.orientation import on_cycles, orient
 from structural.causal.discovery.skeleton import Skeleton, find_skeleton, judge_triples
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing, require_count
 from structural.numerics.linear import dependent_columns
 from structural.numerics.memory import require_memory
@@ -27,6 +28,7 @@ _SKEWED = 2.0
 _CONFLICT_SHARE = 0.25
 
 
+@collective()
 def discover(
     data: Any,
     *,

@@ -14,6 +14,7 @@ from structural.causal.linear.estimators import METHODS, overidentification, sol
 from structural.causal.linear.formula import parse_equation
 from structural.causal.linear.projection import Projection, project
 from structural.causal.linear.strength import Strength, measure_strength
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_count, require_one_of
 from structural.results.result import Finding
 from structural.scores.averages import few_clusters
@@ -25,6 +26,7 @@ EXCLUSION = (
 _EXOGENEITY = "With no instrument, a coefficient is an effect only if nothing omitted is related to its term."
 
 
+@collective()
 def iv(
     data: Any,
     formula: str,

@@ -10,6 +10,7 @@ from structural.causal.panels.aggregation import MOST_JOINT_LEADS, Aggregator, r
 from structural.causal.panels.cells import Cell, Plan
 from structural.causal.panels.estimates import DiDEstimate
 from structural.causal.panels.tallies import Row
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import progress_bar
@@ -19,6 +20,7 @@ _ALARM, _DOUBT = 0.01, 0.1
 _UNUSED_SHARE = 0.05
 
 
+@collective()
 def did(
     data: Any,
     *,

@@ -9,6 +9,7 @@ from structural.causal.synthetic.analysis import analyse, check_options
 from structural.causal.synthetic.case import Assignment, Case, Imputed, read_case
 from structural.causal.synthetic.estimate import SyntheticEstimate
 from structural.causal.synthetic.inference import choose_inference
+from structural.distributed.calls import collective
 from structural.errors import DataError
 from structural.numerics.completion import complete, largest_singular_value
 from structural.numerics.threads import progress_bar
@@ -17,6 +18,7 @@ _FOLDS = 5
 _PATH = 0.7 ** np.arange(24)
 
 
+@collective()
 def matrix_completion(
     data: Any,
     *,

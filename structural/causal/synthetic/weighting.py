@@ -9,11 +9,13 @@ from structural.causal.synthetic.case import Assignment, Imputed, read_case
 from structural.causal.synthetic.estimate import SyntheticEstimate
 from structural.causal.synthetic.inference import choose_inference
 from structural.causal.synthetic.predictors import Predictors, earlier_periods
+from structural.distributed.calls import collective
 from structural.numerics.simplex import simplex_weights
 
 _JACKKNIFE_DONORS = 10
 
 
+@collective()
 def synthetic_control(
     data: Any,
     *,
@@ -65,6 +67,7 @@ def synthetic_control(
     return analyse("Synthetic control", case, impute, kind, replications, seed, balance=balance)
 
 
+@collective()
 def synthetic_did(
     data: Any,
     *,

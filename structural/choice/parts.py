@@ -1,0 +1,89 @@
+"""Choice data that several processes hold a part of each: what must be the same in all, or span them all."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from structural.choice.data import ChoiceData
+from structural.distributed.calls import of_parts, require_same, total
+from structural.distributed.messages import process_index
+from structural.distributed.pooling import moments, pooled_categories, pooled_labels
+from structural.errors import DataError, listing, show
+from structural.storable import storable
+from structural.tables.formulas import Binder
+
+
+@storable
+@dataclass(frozen=True)
+class Whole:
+    """The size of all the parts together."""
+
+    parts: int
+    cases: int
+    users: int
+
+
+class PartBinder(Binder):
+    """Binds a formula to one part as it would be bound to the whole table."""
+
+    def _is_categorical(self, name: str) -> bool:
+        found = super()._is_categorical(name)
+        remedy = f"Write C({name}) in the formula if it holds categories, or correct its text."
+        require_same(found, f"whether {name!r} holds numbers or categories", remedy)
+        return found
+
+    def _labels(self, name: str) -> pd.Index:
+        return pooled_categories(super()._labels(name), self.frame[name].dtype, name)[1]
+
+    def _moments(self, values: np.ndarray) -> tuple[int, float, float]:
+        count = int(total(values.size))
+        return (count, *moments(values, ddof=1)) if count > 1 else (count, 0.0, 0.0)
+
+
+def joined(data: ChoiceData) -> tuple[ChoiceData, np.ndarray, Whole]:
+    """This part with the items of all, the place of each of its users among all, and the size of the whole."""
+    remedy = "Build every part with the same arguments."
+    require_same(data.users is None or data.users.name, "user=", remedy)
+    require_same(data.price, "price=", remedy)
+    require_same((data.weights is None, data.weights_are_counts), "weight= or frequency=", remedy)
+    require_same((data.outside is None, show(data.outside)), "outside=", remedy)
+    require_same(data.wide_columns is None or data.items, "the items of wide data", f"{remedy} Give items=.")
+    data = data if data.wide_columns is not None else _with_all_items(data)
+    places = _user_places(data)
+    sizes = np.array(of_parts([len(data.cases), len(places)]))
+    return data, places, Whole(len(sizes), *sizes.sum(axis=0).tolist())
+
+
+def _with_all_items(data: ChoiceData) -> ChoiceData:
+    column = data.frame[data.items.name]
+    # An outside good that had no rows was given blank ones, and comes last.
+    added = bool(column.isna().any())
+    require_same(added, "whether the outside good has rows", "Give it a row in every case of every part, or in none.")
+    listed = pd.Index(data.items[: len(data.items) - added].tolist(), name=data.items.name)
+    places, items = pooled_categories(listed, column.dtype, column.name)
+    if added:
+        places, items = np.append(places, len(items)), items.append(data.items[-1:])
+    outside = None if data.outside is None else items.tolist()[places[data.items.get_loc(data.outside)]]
+    item_of_row = places.astype(np.int32)[data.item_of_row]
+    return dataclasses.replace(data, items=items, item_of_row=item_of_row, outside=outside)
+
+
+def _user_places(data: ChoiceData) -> np.ndarray:
+    """Without a panel, each case is a user of its own."""
+    labels = data.cases if data.users is None else data.users
+    dtype: Any = data.frame[labels.name].dtype if labels.name in data.frame else None
+    places, whole, counts = pooled_labels(labels, dtype)
+    if not (shared := counts > 1).any():
+        return places
+    if labels.names == [None]:
+        # Row numbers that start again in each file.
+        return sum(of_parts(len(labels))[: process_index()]) + np.arange(len(labels))
+    kind = "case" if data.users is None else "user"
+    raise DataError(
+        f"{shared.sum():,} of {shared.size:,} {kind}s are in more than one part of the data "
+        f"({', '.join(map(str, labels.names))} = {listing(whole[shared])}). Put all the rows of a {kind} in one part, "
+        f"and give different {kind}s different labels."
+    )
