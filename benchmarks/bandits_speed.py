@@ -5,6 +5,7 @@ python benchmarks/bandits_speed.py shapes              # other sizes, and the ot
 python benchmarks/bandits_speed.py long                # ten million updates
 """
 
+import copy
 import statistics
 import sys
 import time
@@ -137,7 +138,8 @@ def long() -> None:
 
     from structural import bandits
 
-    rng, agent = np.random.default_rng(0), bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False, keep_log=False)
+    new = bandits.LinTS(ARMS, FEATURES, noise=1.0, ridge=1.0, intercept=False, keep_log=False)
+    rng, agent = np.random.default_rng(0), copy.deepcopy(new)
     mixing = (np.eye(FEATURES) + 1) * np.geomspace(0.01, 100, FEATURES)
     sums = np.zeros((ARMS, FEATURES + 1, FEATURES + 1), np.longdouble) + np.eye(FEATURES + 1)
     for _ in range(50):
@@ -150,7 +152,7 @@ def long() -> None:
     summary = agent.summary()
     print(f"largest error of a mean: {np.abs((summary['estimate'] - mean.ravel()) / errors).max():.1g} posterior sd")
     print(f"largest relative error of a posterior sd: {np.abs(summary['std_error'] / errors - 1).max():.1g}")
-    new, rounds = bandits.LinTS(ARMS, FEATURES, noise=1.0, intercept=False, keep_log=False), world(2000)
+    rounds = world(2000)
     for _ in range(4):
         timed("2,000 live steps of a new agent", play, new, *rounds)
         timed("2,000 live steps after 10,000,000 updates", play, agent, *rounds)

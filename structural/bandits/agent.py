@@ -17,8 +17,8 @@ from structural.bandits.reports import AgentReport
 from structural.errors import DataError, require_count
 from structural.numerics.memory import require_memory
 from structural.tables import logs
+from structural.tables.columns import read_numbers
 from structural.tables.frames import as_frame, column_name
-from structural.tables.sample import read_numbers
 
 _FLOATS_AT_ONCE = 2**19
 # A live agent checks itself once, when this decision's reward arrives.

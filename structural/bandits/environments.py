@@ -10,8 +10,9 @@ from structural.bandits.core import Observations
 from structural.bandits.reading import Layout, require_flag, require_number
 from structural.errors import DataError, require_count
 from structural.numerics.memory import require_memory
+from structural.tables.columns import column_names
+from structural.tables.covariates import Covariates
 from structural.tables.frames import as_frame, column_name
-from structural.tables.sample import Covariates, column_names
 from structural.tables.values import as_labels, row_locator
 
 

@@ -14,8 +14,8 @@ from pandas.api import types
 from structural.errors import DataError, listing, require_count, show
 from structural.storable import storable
 from structural.tables import logs
+from structural.tables.columns import read_numbers
 from structural.tables.frames import as_frame, position, spelling
-from structural.tables.sample import read_numbers
 
 # Squares of squares must not overflow.
 _LARGEST = 1e50

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from structural.causal.learners import is_binary
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_one_of, warn
 from structural.policy import targets
 from structural.policy.fits import PolicyTreeFit
@@ -38,6 +39,7 @@ class PolicyValue(LoggedEstimate):
     weights: pd.Series | None = None
 
 
+@collective()
 def evaluate(
     log: Any,
     target: Any,
@@ -117,6 +119,7 @@ def evaluate(
     return dataclasses.replace(result, weights=pd.Series(weights, read.frame.index, name="weight"))
 
 
+@collective()
 def arm_values(
     log: Any,
     *,
@@ -144,6 +147,7 @@ def arm_values(
     return _result(read, values, [*read.findings, *findings], subject, names=actions)
 
 
+@collective()
 def action_scores(
     log: Any,
     *,

@@ -9,8 +9,8 @@ from pandas.api import types
 
 from structural.errors import DataError, listing, show, suggestion
 from structural.numerics.memory import require_memory
+from structural.tables.columns import read_numbers
 from structural.tables.frames import match
-from structural.tables.sample import read_numbers
 from structural.tables.values import row_locator
 
 
