@@ -172,8 +172,10 @@ def _respond(model: CutModel, centre: Any, rows: Any, noise: Any, block: Part, c
         lambda unit: push(unit[:size], jnp.broadcast_to(unit[size:], rows.shape)), jnp.eye(size + 2 * width)
     )
     cross, own = jnp.moveaxis(by_rows[:size], 0, -1), -jnp.moveaxis(by_rows[size:], 0, -1)
-    # Adam has averaged the spreads' slopes over far more noise than these few points.
-    row_slope = row_slope.at[:, width:].set(0.0)
+    # At the optimum a spread's precision is the mean curvature, which these few points give far better than its slope.
+    curvature = jnp.diagonal(own, axis1=1, axis2=2)
+    excess = jnp.exp(2 * rows[:, width:]) * curvature[:, :width]
+    row_slope = row_slope.at[:, width:].set(-curvature[:, width:] * jnp.log(jnp.where(excess > 0, excess, 1.0)) / 2)
     own = jnp.where(block.users[:, None, None], own, jnp.eye(2 * width))
     solved = jnp.linalg.solve(own, jnp.concatenate([row_slope[..., None], cross], axis=2))
     explained = jnp.einsum("ukp,ukq->pq", cross, solved)
