@@ -48,9 +48,12 @@ def leaves_of(tree: Any) -> list[Any]:
 
 def rebuilt(like: Any, leaves: list[Any]) -> Any:
     models, structure = jax.tree.flatten(like)
-    return structure.unflatten(
-        jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(model)) if _is_key(model) else leaf
-        for model, leaf in zip(models, leaves, strict=True)
+    return jax.tree.unflatten(
+        structure,
+        (
+            jax.random.wrap_key_data(leaf, impl=jax.random.key_impl(model)) if _is_key(model) else leaf
+            for model, leaf in zip(models, leaves, strict=True)
+        ),
     )
 
 

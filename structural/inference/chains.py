@@ -62,7 +62,8 @@ class Chains:
         states, (done, records) = stage.resumed(list(self.states), first)
 
         def take_turn(chain: int) -> tuple[list[Any], int, Any]:
-            state, reached, own, until = states[chain], done[chain], [], time.perf_counter() + _SECONDS_PER_TURN
+            own: list[Any] = []
+            state, reached, until = states[chain], done[chain], time.perf_counter() + _SECONDS_PER_TURN
             while not own or (reached < iterations and time.perf_counter() < until and not stop.is_set()):
                 count, began = min(self._steps, iterations - reached), time.perf_counter()
                 state, buffers = jax.block_until_ready(self._advance(state, shared, count))

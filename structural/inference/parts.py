@@ -88,7 +88,7 @@ def _trial_data(data: Any) -> list[Any]:
 
     def holding(columns: list[np.ndarray]) -> Any:
         own = dict.fromkeys(np.flatnonzero(counts_rows), len(columns[0])) | dict(zip(arrays, columns, strict=True))
-        return jax.tree.structure(data).unflatten([own.get(at, leaf) for at, leaf in enumerate(leaves)])
+        return jax.tree.unflatten(jax.tree.structure(data), [own.get(at, leaf) for at, leaf in enumerate(leaves)])
 
     return [holding(first), holding(last), holding([np.concatenate(pair) for pair in zip(first, last, strict=True)])]
 

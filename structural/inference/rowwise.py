@@ -192,8 +192,8 @@ class Optimiser:
         # With many steps to an epoch the shared parameters settle early, and so do the rows that follow them.
         # Each further epoch then also costs more, and must gain more to be worth it.
         window = max(4, 2 * round(schedule.window / steps**0.35 / 2))
-        stage, notes = Stage("row-wise SVI", by_part=True), (0, 0, [], rng.bit_generator.state)
-        state, (level, began, trace, rng.bit_generator.state) = stage.resumed(state, notes)
+        stage, noise = Stage("row-wise SVI", by_part=True), rng.bit_generator
+        state, (level, began, trace, noise.state) = stage.resumed(state, (0, 0, [], noise.state))
         with progress_bar(description, None, progress) as bar:
             while level < len(schedule.rates) and len(trace) < schedule.max_epochs:
                 rate = schedule.rates[level]
@@ -216,8 +216,8 @@ class Optimiser:
                     [epoch[0] for epoch in trace[began:]], window, schedule.tolerance * steps**0.25, last=level > 0
                 ):
                     level, began = level + 1, len(trace)
-                stage.save(state, (level, began, trace, rng.bit_generator.state))
-        stage.save(state, (level, began, trace, rng.bit_generator.state), now=True)
+                stage.save(state, (level, began, trace, noise.state))
+        stage.save(state, (level, began, trace, noise.state), now=True)
         shared, own, settled = jax.tree.map(
             np.asarray, (state.average, [rows for rows, _ in state.rows], state.settled)
         )
