@@ -15,11 +15,13 @@ from structural.counterfactual.setting import Setting
 from structural.counterfactual.simulation import simulate
 from structural.counterfactual.supply import Bertrand
 from structural.demand.protocol import Demand
+from structural.distributed.calls import collective
 from structural.numerics.precision import in_float64
 from structural.results.outcome import Outcome
 from structural.shopping import ShoppingFit
 
 
+@collective(unchecked=("fit",))
 @in_float64
 def evaluate(
     fit: Any,

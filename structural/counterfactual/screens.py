@@ -26,6 +26,7 @@ from structural.counterfactual.simulation import Arrays, Inputs, Rules, calibrat
 from structural.counterfactual.supply import Bertrand
 from structural.demand.protocol import Demand
 from structural.demand.responses import bertrand_markups
+from structural.distributed.calls import collective
 from structural.errors import DataError
 from structural.numerics.precision import in_float64
 from structural.results import plots
@@ -99,6 +100,7 @@ class Measures(Result):
         return to_arviz({"posterior": draws, "sample_stats": solved})
 
 
+@collective(unchecked=("fit",))
 @in_float64
 def merger_screens(
     fit: Any,
@@ -148,6 +150,7 @@ def merger_screens(
     return solved.measures(f"Screens: {'; '.join(map(str, deals))}", rows, ["quantity", "item"], values)
 
 
+@collective(unchecked=("fit",))
 @in_float64
 def pass_through(
     fit: Any,
