@@ -1,4 +1,6 @@
 import json
+import os
+import tempfile
 import warnings
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +28,22 @@ MIXED_TRUTH = {k: v for k, v in LOGIT_TRUTH.items() if k != "price"} | {
     "sd[quality]": 0.6,
 }
 MIXED = choice.MixedLogit("price + quality", random={"price": "-lognormal", "quality": "normal"})
+
+
+def pytest_configure(config):
+    """Compilation is half of the work, so the workers and the processes that they start share what they compile."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="structural-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    shortest = os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", float(shortest))
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, so that no worker is left alone with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_examples.py")
 
 
 def long_data(table, **roles):

@@ -1,14 +1,8 @@
-"""The auction study files."""
+"""An auction in a study file."""
 
 import pytest
-from conftest import ROOT
 
 from structural.studies.study import Study
-
-
-@pytest.mark.parametrize(("name", "questions"), [("sealed_bids", 4), ("search_ads", 3)])
-def test_the_example_studies_can_be_read(name, questions):
-    assert len(Study.read(ROOT / f"models/{name}.toml").questions) == questions
 
 
 def test_a_study_gives_the_best_reserve(tmp_path):

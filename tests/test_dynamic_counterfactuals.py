@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
 from dynamic_cases import (
     ACTIONS,
     PRICES,
@@ -18,15 +17,12 @@ from dynamic_cases import (
     panel,
     steady_state,
     value_iteration,
-    within_errors,
 )
 from scipy.special import logsumexp, softmax
-from typer.testing import CliRunner
 
 import structural
 from structural import DataError, dynamic
 from structural import counterfactual as cf
-from structural.studies.cli import app
 
 SUBSIDY = cf.ParameterChange(by={"replace": -1.0}, subsidy=True)
 
@@ -175,10 +171,3 @@ def test_an_outcome_survives_saving_and_repeats(fit, tmp_path):
 def test_a_bad_scenario_is_explained(fit, ask, words):
     with pytest.raises(DataError, match=words):
         ask(fit)
-
-
-def test_the_study_runs(tmp_path):
-    result = CliRunner().invoke(app, ["run", str(ROOT / "models/bus_engines.toml"), "--out", str(tmp_path)])
-    assert result.exit_code == 0 and "The share of replace rises" in result.output, result.output
-    assert "Engines per bus and year" in (tmp_path / "report.html").read_text(encoding="utf-8")
-    within_errors(structural.load(tmp_path / "fit.structural"), {"replacement_cost": 10, "maintenance": 2.3})

@@ -6,14 +6,12 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import structural
 from structural import DataError, policy
 from structural.datasets import simulate_effects
-from structural.studies.study import Study
 
 COVARIATES = [f"x{k}" for k in range(10)]
 
@@ -176,11 +174,3 @@ def test_held_out_outcomes_do_not_choose_the_tree():
     table.loc[first.held_out, "y"] *= -1
     second = policy.learn(table, **roles, trees=100, costs=2.8, method="cate")
     assert second.tree.rule == first.tree.rule and second.estimate != first.estimate
-
-
-def test_the_study_file_runs(tmp_path):
-    text = (ROOT / "models/401k_targeting.toml").read_text().replace('"CausalForest"', '"CausalForest"\ntrees = 200')
-    (tmp_path / "study.toml").write_text(text)
-    results = Study.read(tmp_path / "study.toml").run()
-    assert 5 < results.fit.summary.loc["ate", "estimate"] < 12 and not results.problems
-    assert results.answers[-1].summary.loc["share treated", "estimate"] < 0.45

@@ -187,7 +187,10 @@ def run_script(body, first=""):
         data = choice.ChoiceData.from_long(table, case="case", item="item", chosen="chosen", user="user")
     """
     code = textwrap.dedent(setup) + textwrap.dedent(body)
-    return subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    # XLA plans for the cores that it sees, so each process must compile its own programs.
+    environment = os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "false"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs control of the cores in use")

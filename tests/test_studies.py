@@ -1,18 +1,15 @@
 """The command line, from a study file to its report."""
 
-import re
 import subprocess
 import sys
 from html.parser import HTMLParser
 
 import pandas as pd
 import pytest
-from conftest import ROOT, compilations
+from conftest import compilations
 from typer.testing import CliRunner
 
 import structural
-from structural import choice
-from structural import counterfactual as cf
 from structural.studies.cli import app
 
 FILES = ("estimates.csv", "elasticities.csv", "counterfactuals.csv", "fit.structural", "report.html")
@@ -45,37 +42,6 @@ def quick_study(study):
         ("random =", "# random ="),
     )
     return study
-
-
-def test_the_starter_study_gives_what_the_python_calls_give(study, tmp_path):
-    result = command("run", study, "--out", tmp_path / "out")
-    assert result.exit_code == 0
-    assert "Problem" not in result.output
-    assert {path.name for path in (tmp_path / "out").iterdir()} >= set(FILES)
-    roles = {
-        "case": "trip",
-        "item": "brand",
-        "chosen": "bought",
-        "user": "shopper",
-        "price": "price",
-        "outside": "none",
-    }
-    data = choice.ChoiceData.from_long(pd.read_csv(tmp_path / "coffee.csv"), **roles)
-    fit = choice.MixedLogit("price + promoted", random={"price": "-lognormal"}).fit(data, seed=0)
-    pd.testing.assert_frame_equal(structural.load(tmp_path / "out/fit.structural").summary(), fit.summary())
-    written = pd.read_csv(tmp_path / "out/counterfactuals.csv", index_col=[0, 1, 2], encoding="utf-8-sig")
-    expected = cf.evaluate(fit, cf.PriceChange(relative={"alto": 0.1})).summary()
-    pd.testing.assert_frame_equal(written.loc["Alto raises its price by 10%"], expected)
-
-
-def test_the_yogurt_study_leads_with_its_answer_and_stands_alone(tmp_path):
-    result = command("run", ROOT / "models/yogurt_merger.toml", "--out", tmp_path)
-    assert result.exit_code == 0
-    assert "Problem" not in result.output
-    page = (tmp_path / "report.html").read_text()
-    answer = re.search(r"The price of dannon rises by [\d.]+% \(95% interval", page)
-    assert answer.start() < page.index("60% of consumers buy nothing") < page.index("<img") < page.index("R-hat")
-    assert not re.search(r'(src|href)="(?!data:)', page)
 
 
 def test_labels_stay_text_in_the_report_and_the_tables(quick_study, tmp_path):
