@@ -1,12 +1,14 @@
 """Steps a second with 10 arms and 20 features, beside mabwiser and Vowpal Wabbit.
 
 python benchmarks/bandits_speed.py PYTHON_WITH_PEERS   # the comparison
+python benchmarks/bandits_speed.py PYTHON_WITH_PEERS turns   # the closest races, in many short turns
 python benchmarks/bandits_speed.py shapes              # other sizes, and the other public calls
 python benchmarks/bandits_speed.py long                # ten million updates
 """
 
 import copy
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -32,7 +34,7 @@ def play(agent: Any, contexts: np.ndarray, rewards: np.ndarray) -> None:
         agent.update(decision, row[decision.arm])
 
 
-def ours(mode: str, name: str) -> tuple[int, Callable[[], None]]:
+def ours(mode: str, name: str, runs: int = RUNS) -> tuple[int, Callable[[], None]]:
     from structural import bandits
 
     def agent() -> Any:
@@ -44,9 +46,9 @@ def ours(mode: str, name: str) -> tuple[int, Callable[[], None]]:
         return LIVE_STEPS, lambda: play(agent(), *rounds)
 
     def simulate() -> None:
-        bandits.simulate(agent(), bandits.LinearEnvironment(), steps=SIMULATED_STEPS, runs=RUNS, progress=False)
+        bandits.simulate(agent(), bandits.LinearEnvironment(), steps=SIMULATED_STEPS, runs=runs, progress=False)
 
-    return SIMULATED_STEPS * RUNS, simulate
+    return SIMULATED_STEPS * runs, simulate
 
 
 def mabwiser(name: str) -> tuple[int, Callable[[], None]]:
@@ -106,6 +108,28 @@ def compare(peers: str) -> None:
         print("median", *job, {key: round(statistics.median(run[key] for run in runs), 2) for key in runs[0]})
 
 
+def seconds(run: Callable[[], None]) -> float:
+    began = time.perf_counter()
+    run()
+    return time.perf_counter() - began
+
+
+def turns(peers: str) -> None:
+    """Both contestants stay loaded and alternate, so that a pair of timings meets the same state of the machine."""
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([peers, __file__, "serve"], **pipes) as peer:
+
+        def peers_step() -> float:
+            print(file=peer.stdin, flush=True)
+            return float(peer.stdout.readline()) / LIVE_STEPS
+
+        for job, pairs in ((("live", "LinUCB"), 12), (("simulated", "LinUCB"), 5), (("simulated", "LinTS"), 5)):
+            steps, run = ours(*job, runs=20)
+            run()
+            ratios = np.array([peers_step() / (seconds(run) / steps) for _ in range(pairs)])
+            print(*job, "against vw, quartiles:", np.quantile(ratios, [0.25, 0.5, 0.75]).round(2), flush=True)
+
+
 def timed(name: str, call: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     began = time.perf_counter()
     result = call(*arguments, **options)
@@ -163,5 +187,11 @@ if __name__ == "__main__":
         peer = {"vw": vowpal_wabbit, "mabwiser": mabwiser}.get(sys.argv[2])
         steps, run = peer(*sys.argv[3:]) if peer else ours(*sys.argv[2:])
         measure(lambda: run() or {"steps": steps})
+    elif sys.argv[1] == "serve":
+        run = vowpal_wabbit()[1]
+        for _ in sys.stdin:
+            print(seconds(run), flush=True)
+    elif sys.argv[2:] == ["turns"]:
+        turns(sys.argv[1])
     else:
         {"shapes": shapes, "long": long}.get(sys.argv[1], lambda: compare(sys.argv[1]))()

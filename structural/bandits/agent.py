@@ -92,12 +92,12 @@ class Agent(AgentReport):
         """Learn from the reward of a pending decision, in any order."""
         memory, reward = self.memory, read_reward(reward, self.binary)
         with memory.lock:
-            arm, state = memory.arm_of(decision, self.layout.labels), memory.state
-            row = decision.context, arm, reward, decision.propensity
+            arm = memory.arm_of(decision, self.layout.labels)
+            state = self.core.update(memory.state, decision.context, arm, reward, decision.propensity)
             if OPENING in state:
-                memory.state = self.core.update_many(state, Observations(*(np.array([value]) for value in row)))
-            else:
-                memory.state = self.core.update(state, *row)
+                row = decision.context[None], np.array([arm]), np.array([reward]), np.array([decision.propensity])
+                state = self.core.reviewed(state, Observations(*row))
+            memory.state = state
             memory.close(decision.id, reward)
         if decision.id == _CHECKED_DECISION:
             self.warn_of_problems()
