@@ -15,7 +15,7 @@ SMALLER = {
     "models/sealed_bids.toml": {"[fit]": "[fit]\ndraws = 10", "draws = 100": "draws = 20"},
     "models/search_ads.toml": {"advertisers = 8": "advertisers = 6", "draws = 100": "draws = 20"},
     "notebooks/auctions.ipynb": {
-        '.csv")': '.csv").query("year == 89")',
+        '.csv")': '.csv").query("year in [89, 90] and forest <= 5")',
         "fit(data, seed=0": "fit(data, warmup=50, draws=25, seed=0",
         'method="gpv"': 'method="gpv", draws=10',
         'method="svi"': 'method="svi", draws=5',
@@ -39,6 +39,8 @@ SMALLER = {
         "simulate_places(": "simulate_places(users=300, places=25, ",
     },
     "notebooks/choice_and_pricing.ipynb": {
+        'method="mcmc"': 'method="mcmc", draws=100',
+        "elasticities()": "elasticities(draws=50)",
         "outside_share=0.6": "outside_share=0.6, draws=50",
         "=share,": "=share, draws=50,",
     },
