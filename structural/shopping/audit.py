@@ -59,7 +59,9 @@ class Audit(Result):
         for panel, column, label in zip(
             axes, ("price_spread", "imputed"), ("Spread of log price", "Part of prices imputed"), strict=True
         ):
-            panel.hist(self.by_item[column].dropna(), bins=20, color=plots.INK)
+            values = self.by_item[column].dropna()
+            panel.hist(values, bins=20, range=(0, 1 if column == "imputed" else max([0.05, *values])), color=plots.INK)
+            panel.locator_params(axis="y", integer=True)
             panel.set(xlabel=label, ylabel="Items")
         return figure
 

@@ -15,10 +15,9 @@ from structural.inference.asymptotics import matched_normals
 from structural.numerics.compilation import compiled
 from structural.shopping.category_stage import Visits
 from structural.shopping.panel import tally
+from structural.shopping.posterior import Pooled
 
 _GRID = 200
-# The relative error of a normal guide in the variance of a user's inclusive value, as simulations show it.
-_GUIDE_ERROR = 0.1
 
 
 def coefficient_noise(
@@ -46,17 +45,11 @@ def coefficient_noise(
     return found + np.einsum("cij,dcj->dci", np.linalg.cholesky(covariance), noise)
 
 
-def nesting_precisions(
-    peak: np.ndarray, information: np.ndarray, missing: np.ndarray, scales: np.ndarray
-) -> np.ndarray:
-    """Of each estimate of `lambda`, when the category's other coefficients, with priors of these `scales`, may adjust.
-
-    The estimate rests on the guides' account of the `missing` information, and their error in it is counted too.
-    """
+def nesting_precisions(information: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    """Of each `lambda`, when the category's other coefficients, with priors of these `scales`, may adjust."""
     cross = information[:, 1:, :1]
     shared = cross.mT @ np.linalg.solve(information[:, 1:, 1:] + np.diag(scales**-2.0), cross)
-    own = np.maximum(information[:, 0, 0] - shared[:, 0, 0], 1e-9)
-    return own / (1 + (_GUIDE_ERROR * peak * missing) ** 2 / own)
+    return np.maximum(information[:, 0, 0] - shared[:, 0, 0], 1e-9)
 
 
 def nesting_draws(
@@ -72,9 +65,27 @@ def nesting_draws(
         grid, edges, _density(prior, grid), peak, precisions, strict=True
     ):
         tilt = np.interp(middle, points, np.gradient(density, points))
-        mass = np.append(0, np.cumsum(softmax(density - tilt * points - precision * (points - middle) ** 2 / 2)))
-        draws.append(np.interp((rng.permutation(count) + 0.5) / count, mass / mass[-1], ends))
+        draws.append(_grid_draws(density - tilt * points - precision * (points - middle) ** 2 / 2, ends, count, rng))
     return np.column_stack(draws)
+
+
+def spread_draws(guides: Pooled, prior: Any, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Of the prior scale of users' entries, and how far each draw raises the variance of the entries themselves.
+
+    The likelihood is that of a variance, from alike users whose estimates are as reliable as the guides say. It is
+    placed so that the posterior of the scale's log peaks at the fitted value.
+    """
+    signal = (guides.loc.astype(float) / guides.prior_scale) ** 2 + 1e-12
+    reliability = np.clip(np.average(1 - (guides.scale / guides.prior_scale) ** 2, weights=signal), 1e-3, 0.999)
+    users = signal.sum() / reliability
+    reach = min(5 / np.sqrt(users) / reliability, 3.0)
+    edges = np.linspace(-1.5 * reach, reach, _GRID + 1)
+    logs = (edges[1:] + edges[:-1]) / 2
+    density = _density(prior, guides.prior_scale * np.exp(logs)) + logs
+    observed = 1 - np.interp(0, logs, np.gradient(density, logs)) / (users * reliability)
+    variance = 1 + reliability * np.expm1(2 * logs)
+    drawn = _grid_draws(density - users / 2 * (np.log(variance) + observed / variance), edges, count, rng)
+    return guides.prior_scale * np.exp(drawn), guides.prior_scale**2 * np.expm1(2 * drawn) * (1 - reliability**2)
 
 
 def prior_precision(prior: Any, draws: np.ndarray) -> float:
@@ -113,6 +124,11 @@ def period_slopes(
     ease = 1 / (weights + scale**-2)
     level = (pulls * (1 - weights * ease)).sum(axis=0) / np.maximum((weights * (1 - weights * ease)).sum(axis=0), 1e-9)
     return level + (pulls - level * weights) * ease
+
+
+def _grid_draws(log_density: np.ndarray, edges: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    mass = np.append(0, np.cumsum(softmax(log_density)))
+    return np.interp((rng.permutation(count) + 0.5) / count, mass / mass[-1], edges)
 
 
 def _density(prior: Any, points: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from structural.distributed.calls import collective
 from structural.shopping.data import ShoppingData, require_shopping_data
 from structural.shopping.design import Catalogue
 from structural.shopping.forecasts import Forecast, Forecaster, bernoulli
@@ -51,6 +52,7 @@ class HabitFit(Forecaster):
 class PastShares:
     """Each user's own past shares, pulled towards everyone's by as much as best predicts a left-out purchase."""
 
+    @collective()
     def fit(self, data: ShoppingData, **_: Any) -> HabitFit:
         panel, (shares, rates) = require_shopping_data(data, "fit()").panel, _pooled(data)
         bought = tally(panel.purchase_user, panel.purchase_category, (len(panel.users), len(rates)))

@@ -67,6 +67,7 @@ class Offers(NamedTuple):
     closed: Any
     controls: Any
     presence: Any
+    price_moments: Any
     items: Any
     category_of_item: Any
     attributes: Any
@@ -152,7 +153,12 @@ class ItemStage(Stage):
             total.dtype
         )
         # Choices leave the level of a user's tastes free, so the odds are measured from their reference value.
-        reference = jnp.log(self._sums(_exp(total) * take(arrays.presence, records.pairs % count), records.sets))[:, 0]
+        usual = timing.usual_lift(
+            others.sensitivity, *(take(part, records.pairs % count) for part in arrays.price_moments)
+        )
+        reference = jnp.log(
+            self._sums(_exp(total + usual) * take(arrays.presence, records.pairs % count), records.sets)
+        )[:, 0]
         own = take(others.period, records.offer) + nesting * (inclusive - take(reference, records.pair))
         own -= take(levels, records.pair)
         weight, drift = timing.pair_weights(own, own - odds, take(records.counts, records.pair), records.trips)
@@ -189,11 +195,16 @@ def _exp(utility: Any) -> Any:
 def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarray | None) -> Offers:
     places, width = shelves.items.ravel(), shelves.items.shape[1]
     available = inputs.panel.available[:, places] & (places >= 0)
+    reach = inputs.panel.period_trips[:, None] * inputs.panel.available
+    mean, square = (
+        (reach * inputs.price_term**power).sum(axis=0) / np.maximum(reach.sum(axis=0), 1) for power in (1, 2)
+    )
     return Offers(
         inputs.price_term[:, places].reshape(-1, width),
         np.where(available, 0, economics.ABSENT).astype(np.float32).reshape(-1, width),
         inputs.controls[:, :, places],
         np.where(shelves.items < 0, 0, design.presence[shelves.items] + 1e-6).astype(np.float32),
+        np.stack([mean, square - mean**2]).astype(np.float32)[:, shelves.items],
         np.maximum(shelves.items, 0),
         design.category_of_item.astype(np.int32),
         design.attributes.astype(np.float32),

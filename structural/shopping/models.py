@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.inference.fits import posterior_findings
 from structural.inference.settings import Settings
@@ -77,6 +79,8 @@ class NestedFactorization:
         if not isinstance(self.affinity, PoissonFactorization | PoissonFit | None):
             raise DataError(f"affinity= takes a PoissonFactorization or its fit, not {type(self.affinity).__name__}.")
 
+    @collective()
+    @resumable
     @in_float64
     def fit(
         self, data: ShoppingData, method: str = "svi", *, priors: Mapping[str, Any] | None = None, **options: Any

@@ -15,6 +15,7 @@ import xarray as xr
 from scipy import sparse
 from scipy.special import digamma
 
+from structural.distributed.calls import collective
 from structural.errors import DataError, require_count, require_one_of
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
@@ -138,6 +139,7 @@ class PoissonFactorization:
         if not isinstance(self.shape, int | float) or not 0 < self.shape < np.inf:
             raise DataError(f"shape= is a positive number, not {self.shape!r}.")
 
+    @collective()
     def fit(self, data: ShoppingData, method: str = "svi", **options: Any) -> PoissonFit:
         """Variational inference by coordinate ascent, whose steps have a closed form. For `options` see `Settings`."""
         require_one_of("method", method, ("svi",))

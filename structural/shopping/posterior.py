@@ -28,6 +28,23 @@ class Marginals:
     loc: np.ndarray
     scale: np.ndarray
 
+    def under(self, scale: np.ndarray, cells: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The means and spreads of these cells, given draws of their prior's `scale`."""
+        return self.loc[cells], self.scale[cells]
+
+
+@storable
+@dataclass(frozen=True, eq=False)
+class Pooled(Marginals):
+    """Guides that were fitted under one `prior_scale`, and that follow the draws of it."""
+
+    prior_scale: float
+
+    def under(self, scale: np.ndarray, cells: Any) -> tuple[np.ndarray, np.ndarray]:
+        loc, spread, ratio = self.loc[cells], self.scale[cells], (scale / self.prior_scale) ** 2
+        growth = ratio / (1 + (ratio - 1) * np.maximum(1 - (spread / self.prior_scale) ** 2, 0))
+        return loc * growth, spread * np.sqrt(growth)
+
 
 @storable
 @dataclass(frozen=True, eq=False)
@@ -102,7 +119,8 @@ class Sampler:
         if isinstance(table, Marginals):
             columns = np.arange(table.loc.shape[1]) if columns is None else columns
             cells = (rows[:, None], columns)
-            values = table.loc[cells] + table.scale[cells] * self._noise(name, *cells)
+            loc, spread = table.under(self._scale(name), cells)
+            values = loc + spread * self._noise(name, *cells)
         else:
             columns = np.arange(table.values.shape[2]) if columns is None else columns
             values = table.values[self._chosen[:, None, None], rows[:, None], columns]

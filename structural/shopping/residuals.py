@@ -63,6 +63,11 @@ class Residuals(NamedTuple):
             surprise + weight * shift, variance, weight * (scale / factors.__array_namespace__().sqrt(precision)), shift
         )
 
+    def bend(self, change: Any, sums: SetSums | None) -> Any:
+        """How far the quadratics' slopes fall when the totals move by `change`."""
+        curvature = self.curvature + _FLOOR
+        return curvature * (change if sums is None else change - sums(curvature * change) / sums(curvature))
+
     def bound(self, given: Given, scale: Any, sums: SetSums | None) -> Any:
         """Minus the divergence from the prior."""
         xp = given.variance.__array_namespace__()

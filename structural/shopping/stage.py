@@ -1,7 +1,8 @@
 """A row-wise objective over tables and one large residual: what the item stage and the category stage share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from structural.inference.rowwise import Noise, Normal, Slopes
+from structural.shopping import nudges
 from structural.shopping.factors import Group, Table
+from structural.shopping.nudges import Nudge
 from structural.shopping.residuals import SetSums
 
 # Natural gradients take this many times Adam's rate.
@@ -61,11 +64,15 @@ class Settled(NamedTuple):
 
 @dataclass(frozen=True)
 class Stage(ABC):
-    """`sizes` counts the rows of each axis, with the users of one block."""
+    """`sizes` counts the rows of each axis, with the users of one block.
+
+    Draws are nudged once the learning rate is under `nudged_below`, which doubles the work of a step.
+    """
 
     tables: tuple[Table, ...]
     residual: Table
     sizes: tuple[tuple[str, int], ...]
+    nudged_below: float = field(default=0.0, kw_only=True)
 
     @abstractmethod
     def predictors(self, values: dict[str, Any], records: Any, arrays: Any) -> tuple[Any, Any]:
@@ -114,34 +121,65 @@ class Stage(ABC):
     def slopes(
         self, shared: Shared, rows: Normal, settled: Settled, block: Block, common: Common, noise: Noise, rate: Any
     ) -> Slopes:
-        def forward(shared: Shared, rows: Normal) -> tuple[Any, ...]:
-            places, scales = self.places, jnp.exp(shared.log_scales)
-            parts = zip(self.scaled, jnp.split(scales, [place[0] for place in places.values()][1:]), strict=True)
-            densities = jnp.concatenate([common.priors[table.scale_name].log_prob(part) for table, part in parts])
-            values, bound = dict(block.users), common.share * (densities + shared.log_scales).sum()
-            for axis, group in self.groups.items():
-                drawn, part = group.draw(shared.guides.get(axis, rows), scales, places, common.priors, noise)
-                values, bound = values | drawn, bound + (part if axis == "user" else common.share * part)
-            factors, others = self.predictors(values, block.records, common.arrays)
-            return factors, others, self.felt_with_residual(others, block.records), shared.log_scales[-1], bound
+        """Users' guides learn from a draw of their own. The shared parameters may learn from a nudged one."""
 
+        def turn(at: Any, carried: tuple[Slopes, Nudge]) -> tuple[Slopes, Nudge]:
+            earlier, nudge = carried
+            found, nudge = self._turn(at, nudge, (shared, rows, settled), block, common, noise, rate)
+            kept = jax.tree.map(lambda new, old: jnp.where(at == 0, new, old), found, earlier)
+            return kept._replace(shared=found.shared), nudge
+
+        still = Nudge(jnp.zeros_like(rows.loc), settled.residuals and jnp.zeros_like(settled.residuals.pull))
+        if not self.nudged_below:
+            return self._turn(0, still, (shared, rows, settled), block, common, noise, rate)[0]
+        # A loop, so that the two turns are compiled once.
+        turns = 1 + (rate < self.nudged_below)
+        return jax.lax.fori_loop(0, turns, turn, (Slopes(0 * rate, shared, rows, settled), still))[0]
+
+    def _turn(
+        self, at: Any, nudge: Nudge, state: tuple[Any, ...], block: Block, common: Common, noise: Noise, rate: Any
+    ) -> tuple[Slopes, Nudge]:
+        (shared, rows, (residuals, levels)), own = state, nudges.noise_of_turn(noise, at)
+        row_noise, natural = own(rows.loc.shape), jnp.minimum(_NATURAL * rate, 0.5)
+        forward = partial(self._forward, block=block, common=common, noise=noise, row_noise=row_noise + nudge.rows)
         (factors, others, felt, log_scale, bound), pull = jax.vjp(forward, shared, rows)
-        one, (residuals, levels), natural = jnp.ones_like(bound), settled, jnp.minimum(_NATURAL * rate, 0.5)
+
+        def likelihood(total: Any) -> Derivatives:
+            return self.likelihood(total, others, block.records, common.arrays, noise.other(at), levels)
+
         if residuals is None:
-            fit = self.likelihood(factors, others, block.records, common.arrays, noise, levels)
-            slopes = pull((fit.total, fit.others, jnp.zeros_like(felt), 0 * one, one))
-            return Slopes(bound + fit.value, slopes[0], slopes[1], Settled(None, levels + natural * fit.drift))
-        sums, scale = self.set_sums(block.records), jnp.exp(log_scale)
-        given = residuals.given(factors + felt, scale, sums)
-        total = factors + given.residual(scale, noise(factors.shape), self.set_noise(block.records, noise))
-        fit = self.likelihood(total, others, block.records, common.arrays, noise, levels)
-        slope = given.passed_on(fit.total, sums)
-        slopes = pull((slope, fit.others, slope - fit.total, given.excess(scale).sum(), one))
-        centred = [part + felt - given.shift for part in (factors + scale**2 * given.pressure, total)]
-        moved = Settled(
-            residuals.moved(*centred, fit.total, fit.curvature, sums, natural), levels + natural * fit.drift
-        )
-        return Slopes(bound + fit.value + residuals.bound(given, scale, sums), slopes[0], slopes[1], moved)
+            fit = likelihood(factors)
+            slope, by_scale, moved, residual_nudge = fit.total, 0 * log_scale, None, None
+        else:
+            sums, scale = self.set_sums(block.records), jnp.exp(log_scale)
+            given = residuals.given(factors + felt, scale, sums)
+            mean = scale**2 * given.pressure
+            drawn = given.residual(scale, own(factors.shape), self.set_noise(block.records, own)) + nudge.residuals
+            fit = likelihood(factors + drawn)
+            # What the quadratics foresaw of the draw is taken out, so these hold for a nudged draw too.
+            slope = given.passed_on(fit.total + residuals.bend(drawn - mean, sums), sums)
+            missed = slope - given.pressure
+            by_scale = (given.excess(scale) + missed * (drawn + mean)).sum()
+            centred = [factors + part + felt - given.shift for part in (mean, drawn)]
+            moved = residuals.moved(*centred, fit.total, fit.curvature, sums, natural)
+            bound, residual_nudge = bound + residuals.bound(given, scale, sums), nudges.residual_nudge(scale, missed)
+        by_shared, by_rows = pull((slope, fit.others, slope - fit.total, by_scale, jnp.ones_like(bound)))
+        found = Slopes(bound + fit.value, by_shared, by_rows, Settled(moved, levels + natural * fit.drift))
+        return found, Nudge(nudges.row_nudge(rows, row_noise, by_rows.loc), residual_nudge)
+
+    def _forward(
+        self, shared: Shared, rows: Normal, *, block: Block, common: Common, noise: Noise, row_noise: Any
+    ) -> tuple[Any, ...]:
+        places, scales = self.places, jnp.exp(shared.log_scales)
+        parts = zip(self.scaled, jnp.split(scales, [place[0] for place in places.values()][1:]), strict=True)
+        densities = jnp.concatenate([common.priors[table.scale_name].log_prob(part) for table, part in parts])
+        values, bound = dict(block.users), common.share * (densities + shared.log_scales).sum()
+        for axis, group in self.groups.items():
+            source: Any = (lambda _: row_noise) if axis == "user" else noise
+            drawn, part = group.draw(shared.guides.get(axis, rows), scales, places, common.priors, source)
+            values, bound = values | drawn, bound + (part if axis == "user" else common.share * part)
+        factors, others = self.predictors(values, block.records, common.arrays)
+        return factors, others, self.felt_with_residual(others, block.records), shared.log_scales[-1], bound
 
 
 def take(table: Any, rows: Any) -> Any:

@@ -44,6 +44,11 @@ class Structure:
         return np.array([unit for _, unit in self.controls], np.float32)
 
     @property
+    def users_differ(self) -> bool:
+        """Whether any of their tastes for items is unknown."""
+        return self.residual or any(table.width for table in self.item_tables if table.axis == "user")
+
+    @property
     def item_tables(self) -> tuple[Table, ...]:
         return (
             Table("intercept", "item", 1, "own"),

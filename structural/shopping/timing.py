@@ -14,6 +14,8 @@ from typing import Any
 import jax.numpy as jnp
 
 _MAX_ODDS, _MAX_DRIFT = 20.0, 3.0
+# A half where lambda is 1, and a little less below it.
+_CONVEXITY = 0.4
 
 
 def pair_weights(own: Any, other: Any, purchases: Any, trips: Any) -> tuple[Any, Any]:
@@ -26,6 +28,14 @@ def pair_weights(own: Any, other: Any, purchases: Any, trips: Any) -> tuple[Any,
     own, other = (jnp.exp(jnp.clip(odds, -_MAX_ODDS, _MAX_ODDS)) for odds in (own, other))
     chance = other / (1 - rate + rate * other)
     return chance / (1 - rate + rate * own), jnp.minimum(chance - 1, _MAX_DRIFT) / jnp.maximum(purchases, 1)
+
+
+def usual_lift(sensitivity: Any, mean: Any, variance: Any) -> Any:
+    """Roughly what an item's moving price adds to its utility in a user's odds over all trips, from its two moments.
+
+    Were the level left to learn this, it would rise with each purchase on a deal and weigh those purchases less.
+    """
+    return jnp.minimum(sensitivity * (_CONVEXITY * sensitivity * variance - mean), _MAX_DRIFT)
 
 
 def curvature(shares: Any, other_shares: Any, pull: Any, nesting: Any) -> Any:

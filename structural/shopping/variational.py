@@ -14,13 +14,13 @@ from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import map_threads, progress_bar
 from structural.results.result import Finding
-from structural.shopping import corrections, starts
+from structural.shopping import corrections, nudges, starts
 from structural.shopping.blocks import Shelves, by_user
 from structural.shopping.category_stage import CategoryStage, exposure, occasion_limit, sampled_occasions, visit_blocks
 from structural.shopping.design import Design, Inputs
 from structural.shopping.information import category_information
 from structural.shopping.item_stage import ItemStage, Purchases, offers, purchase_blocks
-from structural.shopping.posterior import Draws, Marginals, Posterior, ResidualGuides, Sampler
+from structural.shopping.posterior import Draws, Marginals, Pooled, Posterior, ResidualGuides, Sampler
 from structural.shopping.runs import Earlier, Run
 from structural.shopping.stage import Settled, Shared
 from structural.shopping.structure import Structure
@@ -74,7 +74,8 @@ class Problem:
         residual = structure.wide_tables(len(panel.items), len(spans))[0]
         timing = structure.timing_tables(len(spans))
         stage = ItemStage(
-            (*structure.item_tables, *timing), residual, self._sizes(members), structure, bool(spans.max() > 1)
+            *((*structure.item_tables, *timing), residual, self._sizes(members), structure, bool(spans.max() > 1)),
+            nudged_below=0.0 if frozen or not structure.users_differ else nudges.starting_rate(len(members)),
         )
         arrays = offers(self.design, self.inputs, shelves, None if self.affinity is None else self.affinity.items)
         run = Run(self, stage, members, records, arrays, (len(records[0].pairs), width), frozen, rng)
@@ -90,10 +91,15 @@ class Problem:
             del tables[table.name], scales[table.name]
         if structure.residual:
             tables["residual"] = _item_residuals(solution.settled, records, pairs, members, shelves)
+        if structure.random_price:
+            own = tables["user_sensitivity"]
+            tables["user_sensitivity"] = Pooled(own.loc, own.scale, scales["user_sensitivity"].item())
         if earlier:
             tables |= {t.name: earlier.posterior.tables[t.name] for t in structure.item_tables if t.axis != "user"}
         else:
             tables |= self._price_draws(tables, scales, period_scale, rng)
+            if structure.random_price:
+                tables["log_sensitivity"], scales["user_sensitivity"] = self._spread_draws(tables, rng)
         posterior = Posterior(tables, scales, self.count)
         return StageFit(posterior, _plain(solution.shared), solution.trace, [solution.finding("The item stage")])
 
@@ -161,17 +167,16 @@ class Problem:
         noise = stratified_normals(count, guide.loc.size, rng).reshape(count, *guide.loc.shape)
         return Draws(_constrained(guide.loc + guide.scale * noise, self.priors[name]))
 
-    def _information(self, guides: Posterior, period_scale: float, rng: np.random.Generator) -> list[np.ndarray]:
+    def _information(self, guides: Posterior, period_scale: float, rng: np.random.Generator) -> np.ndarray:
         samplers = [Sampler(guides, _SCORE_DRAWS, self.settings.seed + half) for half in (0, 1)]
         purchases = self.inputs.panel.purchases_by_category
 
-        def of(task: tuple[int, np.random.Generator]) -> tuple[np.ndarray, float]:
+        def of(task: tuple[int, np.random.Generator]) -> np.ndarray:
             aisles = [self._aisle(sampler, task[0]) for sampler in samplers]
             return category_information(aisles, purchases[task[0]], period_scale, task[1])
 
         with progress_bar("Intervals", len(purchases), self.settings.progress) as bar:
-            found = map_threads(of, enumerate(rng.spawn(len(purchases))), bar)
-        return [np.stack(part) for part in zip(*found, strict=True)]
+            return np.stack(map_threads(of, enumerate(rng.spawn(len(purchases))), bar))
 
     def _price_draws(
         self, tables: dict[str, Any], scales: dict[str, Any], period_scale: float, rng: np.random.Generator
@@ -180,7 +185,7 @@ class Problem:
         structure, count = self.structure, self.count
         names = ("log_sensitivity", *structure.control_names)
         found = {name: self._own_draws(name, tables[name], count, rng) for name in (*names, "affinity", "lambda")}
-        information, missing = self._information(Posterior(tables | found, scales, count), period_scale, rng)
+        information = self._information(Posterior(tables | found, scales, count), period_scale, rng)
         units = np.array([1.0, *structure.control_units.tolist()])
         spreads = units * np.append(
             scales["category_sensitivity"], np.resize(scales.get("category_controls", 1), len(names) - 1)
@@ -188,7 +193,7 @@ class Problem:
         shifts = np.zeros((count, len(information)))
         if structure.nested:
             peak = found["lambda"].values.mean(axis=0, dtype=float)[:, 0]
-            precision = corrections.nesting_precisions(peak, information, missing, spreads)
+            precision = corrections.nesting_precisions(information, spreads)
             draws = corrections.nesting_draws(peak, precision, self.priors["lambda"], count, rng)
             found["lambda"], shifts = Draws(draws[..., None].astype(np.float32)), draws - peak
         precisions = [corrections.prior_precision(self.priors[name], found[name].values) for name in names]
@@ -198,6 +203,13 @@ class Problem:
         for name, columns in (("category_sensitivity", slice(1)), ("category_controls", slice(1, None))):
             found[name] = Draws((tables[name].loc + noise[..., columns]).astype(np.float32))
         return found | {name: Draws(np.full_like(found[name].values, found[name].values.mean())) for name in names}
+
+    def _spread_draws(self, tables: dict[str, Any], rng: np.random.Generator) -> tuple[Draws, np.ndarray]:
+        """The data fix users' mean sensitivity better than its spread, so the mean of its log offsets each draw."""
+        prior = self.priors["sd[user_sensitivity]"]
+        scale, rise = corrections.spread_draws(tables["user_sensitivity"], prior, self.count, rng)
+        level = tables["log_sensitivity"].values - rise[:, None, None] / 2
+        return Draws(level.astype(np.float32)), scale[:, None, None].astype(np.float32)
 
     def _aisle(self, sampler: Sampler, category: int) -> Aisle:
         return Aisle(sampler, self.structure, self.design, self.affinity, self.inputs, category)
