@@ -203,6 +203,13 @@ def test_event_scores_match_a_direct_calculation():
         part.where(moved).groupby(test.trips["period"].to_numpy()).sum(min_count=1) for part in (bought, chance)
     )
     assert scores["aggregate"] == pytest.approx(np.nanmean(stats.poisson.logpmf(sold, expected)))
+    gaps = stats.bernoulli.logpmf(bought, table.fits["poisson"].predict(test)) - stats.bernoulli.logpmf(bought, chance)
+    users = np.broadcast_to(test.trips["user"].to_numpy()[:, None], moved.shape)[moved]
+    paired = pd.Series(gaps[moved] - gaps[moved].mean()).groupby(users).sum()
+    row = table.summary(against="habits").loc["poisson", "all", "individual"]
+    assert row["gap"] == pytest.approx(gaps[moved].mean())
+    assert row["gap_std_error"] == pytest.approx(paired.std() * np.sqrt(len(paired)) / moved.sum())
+    assert row["gap_std_error"] < row["std_error"] / 2
     assert table.table().shape == (2, 6)
     assert table.best is table.fits[table.summary().xs(("all", "individual"), level=(1, 2))["estimate"].idxmax()]
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from structural.counterfactual import price_responses
 from structural.counterfactual.price_responses import THIRDS, Spells
+from structural.distributed.calls import collective
 from structural.errors import DataError, listing
 from structural.results import plots
 from structural.results.result import Finding, Result
@@ -88,6 +89,7 @@ class Validation(Result):
         return sentences
 
 
+@collective(unchecked=("fit",))
 def validate(fit: Any, held_out: ShoppingData, *, seed: int = 0) -> Validation:
     """Test a shopping fit on held-out trips, where prices moved or items left the shelf.
 
@@ -106,9 +108,8 @@ def validate(fit: Any, held_out: ShoppingData, *, seed: int = 0) -> Validation:
         )
     forecast = fit.forecast(held_out, seed=seed)
     panel = forecast.panel
-    by_event = events.event_scores(forecast, events.popular_items(fit.data.panel, panel.items)).drop(
-        "all", level="event"
-    )
+    popular = events.popular_items(fit.data.panel, panel.items)
+    by_event = events.score_table(events.event_scores(forecast, popular)).drop("all", level="event")
     previous = np.vstack([panel.prices[:1], panel.prices[:-1]])
     stale = fit.forecast(held_out, np.where(np.isnan(previous), panel.prices, previous), seed)
     parts = [_overall(forecast, stale), by_event[by_event.pop("item_periods") > 0]]

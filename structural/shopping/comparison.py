@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from structural.errors import DataError, StructuralWarning, require_one_of, suggestion
+from structural.errors import DataError, StructuralWarning, listing, require_one_of, suggestion
 from structural.numerics.threads import progress_bar
 from structural.results import plots
 from structural.results.result import Finding, Result
@@ -33,12 +34,14 @@ class Comparison(Result):
 
     Attributes:
         scores: By model, event, group of items and measure.
+        gap_errors: By those rows, and with a column for each model: the paired error of the difference from it.
         overall: Each model's `score` on the held-out trips.
         fits: By name.
         on, measure: What `table`, `plot` and `best` go by.
     """
 
     scores: pd.DataFrame
+    gap_errors: pd.DataFrame
     overall: pd.DataFrame
     fits: dict[str, Any]
     on: str
@@ -58,10 +61,19 @@ class Comparison(Result):
         """The fit that scores highest."""
         return self.fits[self.best_name]
 
-    def summary(self, level: float = 0.95, *, on: str | None = None) -> pd.DataFrame:
-        """A row per model, group of items and measure, for one kind of event."""
+    def summary(self, level: float = 0.95, *, on: str | None = None, against: str | None = None) -> pd.DataFrame:
+        """A row per model, group of items and measure, for one kind of event.
+
+        `gap` is the score less that of the model named `against`, by default the best. Its error is paired, so judge
+        differences by `gap_lower` and `gap_upper`: the scores' own intervals overlap even where a gap is certain.
+        """
         require_one_of("on", on := on or self.on, events.EVENTS)
-        return events.with_intervals(self.scores.xs(on, level="event").drop(columns="item_periods"), level)
+        require_one_of("against", against := self.best_name if against is None else against, tuple(self.fits))
+        scores = self.scores.xs(on, level="event").drop(columns="item_periods")
+        gap = scores["estimate"] - np.tile(scores["estimate"].loc[against], len(self.fits))
+        gaps = pd.DataFrame({"estimate": gap, "std_error": self.gap_errors.xs(on, level="event")[against]})
+        gaps = events.with_intervals(gaps, level).add_prefix("gap_").rename(columns={"gap_estimate": "gap"})
+        return pd.concat([events.with_intervals(scores, level), gaps], axis=1)
 
     def table(self, on: str | None = None) -> pd.DataFrame:
         """A row per model: aggregate and individual scores for popular and less common items, then the overall ones."""
@@ -70,31 +82,37 @@ class Comparison(Result):
         return wide.join(pd.concat({"overall": self.overall}, axis=1, names=wide.columns.names))
 
     def plot(self, level: float = 0.95) -> "Figure":
-        """Each model's shortfall from the best. The intervals are those of the scores, and overstate its error."""
+        """Each model's shortfall from the best. The intervals are paired."""
         figure, axes = plots.new_figure(2, 1.0 + 0.3 * len(self.fits), width=4.6)
         for panel, measure in zip(axes, events.MEASURES, strict=True):
             rows = self.summary(level).xs(("all", measure), level=("items", "measure"))
-            rows = rows - rows["estimate"].max()
-            plots.interval_panel(
-                panel,
-                list(rows.index),
-                rows["estimate"],
-                rows["lower"],
-                rows["upper"],
-                f"{measure.capitalize()}, less the best",
-            )
+            title = f"{measure.capitalize()}, less the best model's"
+            plots.interval_panel(panel, list(rows.index), rows["gap"], rows["gap_lower"], rows["gap_upper"], title)
         axes[1].set_yticklabels([])
         figure.suptitle(self.title, fontsize=11)
         return figure
 
     def headline(self, level: float = 0.95) -> list[str]:
-        top = self.scores.xs((self.on, "all", self.measure), level=(1, 2, 3))["estimate"].nlargest(2)
-        lead = f", {top.iloc[0] - top.iloc[1]:.2g} above that of {top.index[1]}" if len(top) > 1 else ""
-        return [f"{self.best_name} has the best {self.measure} score in {self.on.replace('_', '-')} periods{lead}."]
+        rows = self.summary(level).xs(("all", self.measure), level=("items", "measure")).drop(self.best_name)
+        best = f"{self.best_name} has the best {self.measure} score in {self.on.replace('_', '-')} periods"
+        if rows.empty:
+            return [f"{best}."]
+        second = rows.loc[rows["gap"].idxmax()]
+        lead = (
+            f"{best}, {abs(second['gap']):.2g} above that of {second.name} "
+            f"({100 * level:g}% interval {-second['gap_upper']:.2g} to {-second['gap_lower']:.2g})."
+        )
+        close = rows.index[~(rows["gap_upper"] < 0)]
+        return [lead] + [f"These trips do not tell it from {listing(close)}."] * bool(len(close))
 
     def __repr__(self) -> str:
         return "\n".join(
-            [self.title, self.table().round(4).to_string(), *(f"PROBLEM: {p}" for p in self.diagnostics().problems)]
+            [
+                self.title,
+                self.table().round(4).to_string(),
+                *self.headline(),
+                *(f"PROBLEM: {p}" for p in self.diagnostics().problems),
+            ]
         )
 
     def _repr_html_(self) -> str:
@@ -145,7 +163,14 @@ def compare(
                 finding for finding in getattr(fit, "findings", ()) if finding.problem and finding not in problems
             ]
             bar.update()
-    result = Comparison(pd.concat(scores, names=["model"]), pd.DataFrame(overall).T, fits, on, measure, tuple(problems))
+    table = pd.concat({name: events.score_table(own) for name, own in scores.items()}, names=["model"])
+    errors = {
+        name: [score.gap_error(other[row]) for own in scores.values() for row, score in own.items()]
+        for name, other in scores.items()
+    }
+    result = Comparison(
+        table, pd.DataFrame(errors, table.index), pd.DataFrame(overall).T, fits, on, measure, tuple(problems)
+    )
     result.warn_of_problems()
     return result
 

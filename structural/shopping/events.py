@@ -22,6 +22,24 @@ class Mean(NamedTuple):
     std_error: float
 
 
+class Score(NamedTuple):
+    """A mean log-likelihood, as the sum and the number of observations of each independent cluster, by its label."""
+
+    totals: pd.Series
+    counts: pd.Series
+    item_periods: int
+
+    def gap_error(self, other: "Score") -> float:
+        """Of the difference in means. Models meet the same surprises, which cancel cluster by cluster."""
+        if not (self.item_periods and other.item_periods):
+            return np.nan
+        return _error(self._influence().sub(other._influence(), fill_value=0).to_numpy())
+
+    def _influence(self) -> pd.Series:
+        seen = self.counts > 0
+        return pd.Series(_influences(self.totals.to_numpy(), self.counts.to_numpy()), self.counts.index[seen])
+
+
 def price_changes(panel: Panel) -> np.ndarray:
     """By `[period, item]`, the change in log price since the period before; NaN unless on offer in both."""
     return np.diff(np.log(panel.prices), axis=0, prepend=np.nan)
@@ -50,8 +68,8 @@ def popular_items(training: Panel, items: pd.Index) -> np.ndarray:
     return sales >= ranked[np.searchsorted(np.cumsum(ranked), ranked.sum() / 2)]
 
 
-def event_scores(forecast: Forecast, popular: np.ndarray) -> pd.DataFrame:
-    """Mean log-likelihoods by event, group of items and measure, with their errors and the number of item-periods.
+def event_scores(forecast: Forecast, popular: np.ndarray) -> dict[tuple[str, str, str], Score]:
+    """Mean log-likelihoods by event, group of items and measure.
 
     `individual` is per trip and item, of whether it was bought. `aggregate` is per item and period, of its total sales
     as a Poisson count. Errors are clustered by user and by item.
@@ -80,10 +98,19 @@ def event_scores(forecast: Forecast, popular: np.ndarray) -> pd.DataFrame:
     rows = {}
     for event, group in np.ndindex(masks.shape[:2]):
         mask, label = masks[event, group], (EVENTS[event], ITEM_GROUPS[group])
-        rows[*label, "aggregate"] = (*clustered_mean((poisson * mask).sum(axis=0), mask.sum(axis=0)), mask.sum())
-        rows[*label, "individual"] = (*clustered_mean(totals[event, group], counts[event, group]), mask.sum())
-    index = pd.MultiIndex.from_tuples(rows, names=["event", "items", "measure"])
-    return pd.DataFrame(list(rows.values()), index, ["estimate", "std_error", "item_periods"])
+        by_item = (pd.Series(part.sum(axis=0), panel.items) for part in (poisson * mask, mask))
+        by_user = (pd.Series(part[event, group], panel.users) for part in (totals, counts))
+        rows[*label, "aggregate"] = Score._make([*by_item, int(mask.sum())])
+        rows[*label, "individual"] = Score._make([*by_user, int(mask.sum())])
+    return rows
+
+
+def score_table(scores: dict[tuple[str, str, str], Score]) -> pd.DataFrame:
+    rows = [
+        (*clustered_mean(own.totals.to_numpy(), own.counts.to_numpy()), own.item_periods) for own in scores.values()
+    ]
+    index = pd.MultiIndex.from_tuples(scores, names=["event", "items", "measure"])
+    return pd.DataFrame(rows, index, ["estimate", "std_error", "item_periods"])
 
 
 def by_user(panel: Panel, purchase_values: np.ndarray) -> Mean:
@@ -94,12 +121,19 @@ def by_user(panel: Panel, purchase_values: np.ndarray) -> Mean:
 
 def clustered_mean(totals: np.ndarray, counts: np.ndarray) -> Mean:
     """From each independent cluster's sum and number of observations."""
-    clusters = np.count_nonzero(counts)
-    if not clusters:
+    if not counts.any():
         return Mean(np.nan, np.nan)
-    mean = totals.sum() / counts.sum()
-    variance = ((totals - mean * counts) ** 2).sum() * clusters / (clusters - 1) if clusters > 1 else np.nan
-    return Mean(mean, np.sqrt(variance) / counts.sum())
+    return Mean(totals.sum() / counts.sum(), _error(_influences(totals, counts)))
+
+
+def _influences(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """How far each cluster that has observations moves the mean."""
+    return (totals - totals.sum() / counts.sum() * counts)[counts > 0] / counts.sum()
+
+
+def _error(influences: np.ndarray) -> float:
+    clusters = len(influences)
+    return float(np.sqrt((influences**2).sum() * clusters / (clusters - 1))) if clusters > 1 else np.nan
 
 
 def with_intervals(table: pd.DataFrame, level: float) -> pd.DataFrame:
