@@ -85,14 +85,15 @@ class CouponPlan(Result):
             axes, QUANTITIES[::2], ("The item's own profit", "Net of its rivals' losses"), strict=True
         ):
             rows = summary.xs(quantity, level="quantity")
-            plots.interval_panel(panel, list(rows.index), rows["estimate"], rows["lower"], rows["upper"], title)
+            labels = [(score.replace("_", " "), policy) for score, policy in rows.index]
+            plots.interval_panel(panel, labels, rows["estimate"], rows["lower"], rows["upper"], title)
             panel.set_xlabel("Change, % of the item's profit")
         axes[1].set_yticklabels([])
         figure.suptitle(self.description[:100].replace("$", r"\$"), fontsize=11)
         return figure
 
     def headline(self, level: float = 0.95) -> list[str]:
-        summary = 100 * self.summary(level, relative=True)[["estimate", "lower", "upper"]].dropna()
+        summary = 100 * self.summary(level, relative=True)[["estimate", "lower", "upper"]]
         rows = dict(summary.iterrows())
         subjects = {("model", "individual", "own_profit"): "By the model, with the individual list the item's profit"}
         subjects["model", "uniform", "own_profit"] = "Sent at random, it"

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from structural.choice import ChoiceFit
 from structural.counterfactual.basket_coupons import BasketShoppers
+from structural.counterfactual.choice_coupons import Panellists
 from structural.counterfactual.coupon_plan import CouponPlan
-from structural.counterfactual.coupon_sources import Effects, Offer, Source, item_costs, source_of
+from structural.counterfactual.coupon_sources import Effects, Offer, Source, item_costs
 from structural.counterfactual.plan import number
 from structural.counterfactual.replay import replay
+from structural.counterfactual.shopping_coupons import CategoryShoppers
+from structural.distributed.calls import collective
 from structural.errors import DataError, StructuralWarning, require_one_of, show
 from structural.numerics.precision import in_float64
 from structural.results.result import Finding
-from structural.shopping import ShopperFit
+from structural.shopping import ShopperFit, ShoppingFit
 from structural.shopping.columns import Columns
 from structural.shopping.data import ShoppingData, require_draws
 from structural.shopping.keys import positions
@@ -25,6 +29,7 @@ from structural.tables.frames import as_frame, match, position
 _CHOOSING_DRAWS = 128
 
 
+@collective(unchecked=("fit",))
 @in_float64
 def target_coupons(
     fit: Any,
@@ -71,8 +76,7 @@ def target_coupons(
         )
     if not 0 < number(fraction_off, "fraction_off=") < 1:
         raise DataError(f"fraction_off= is a fraction between 0 and 1, such as 0.3, not {fraction_off!r}.")
-    whole = isinstance(fit, ShopperFit)
-    source = BasketShoppers(fit, outside_share, progress) if whole else source_of(fit, item, outside_share, progress)
+    source = source_of(fit, item, outside_share, progress)
     place = position(item, source.items, "item", "item=")
     costs, assumed = item_costs(
         source, place, cost, fit.data.panel.items if isinstance(fit.data, ShoppingData) else pd.Index(source.items)
@@ -94,7 +98,8 @@ def target_coupons(
     lists = rule.lists(choosing)
     scores = {"model": _score(scoring, lists)}
     if cross_check:
-        scores |= _on_other_trips(source, offer, rule, lists, held_out, draws, seed)
+        others, missing = _on_other_trips(source, offer, rule, lists, held_out, draws, seed)
+        scores, findings = scores | others, findings + missing
     gains, baselines = ({name: score[part] for name, score in scores.items()} for part in (0, 1))
     order = np.lexsort((-rule.gain(choosing), -lists["individual"]))
     table = {
@@ -113,6 +118,18 @@ def target_coupons(
     )
     plan.warn_of_problems()
     return plan
+
+
+def source_of(fit: Any, item: Any, outside_share: float | None, progress: bool) -> Source:
+    if isinstance(fit, ShoppingFit):
+        return CategoryShoppers(fit, item, outside_share, progress)
+    if isinstance(fit, ShopperFit):
+        return BasketShoppers(fit, outside_share, progress)
+    if isinstance(fit, ChoiceFit) and fit.specification.layout.tastes is not None and fit.data.users is not None:
+        return Panellists(fit, outside_share, progress)
+    raise DataError(
+        "Targeting needs each user's own tastes: fit NestedFactorization, Shopper, or MixedLogit to data with user=."
+    )
 
 
 @dataclass(frozen=True)
@@ -204,7 +221,8 @@ def _with_total(gains: np.ndarray) -> np.ndarray:
 
 def _on_other_trips(
     source: Source, offer: Offer, rule: _Rule, lists: dict[str, np.ndarray], held_out: Any, draws: int, seed: int
-) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], list[Finding]]:
+    """The scores, and why there is no replay if there is none."""
     names = ("held_out", "replay")
     with warnings.catch_warnings():
         # What is amiss with the data has been said of the fit.
@@ -214,7 +232,9 @@ def _on_other_trips(
             lists = rule.lists(source.effects(offer, (_CHOOSING_DRAWS,), seed, first)[0])
         scores = {names[0]: _score(source.effects(offer, (draws,), seed + 1, held_out)[0], lists)}
     replayed = replay(source.history(held_out, offer), offer, np.stack(list(lists.values())), source.trips, draws, seed)
-    return scores if replayed is None else scores | {names[1]: (_with_total(replayed[0]), replayed[1])}
+    if isinstance(replayed, str):
+        return scores, [Finding(f"There is no replay: on the other trips {replayed}.")]
+    return scores | {names[1]: (_with_total(replayed.gains), replayed.baseline)}, []
 
 
 def _absence_findings(source: Source, held_out: Any) -> list[Finding]:
@@ -258,14 +278,7 @@ def _findings(
             )
         )
     for score in wanted.keys() & {"replay", "split_replay"}:
-        if np.isnan(wanted[score]).any():
-            found.append(
-                Finding(
-                    "On the other trips the list's users bought too little, or the price moved too seldom apart "
-                    "from promotions and rivals' prices, to replay it."
-                )
-            )
-        elif wanted["model"].mean() > 0 > np.quantile(wanted[score], 0.975):
+        if wanted["model"].mean() > 0 > np.quantile(wanted[score], 0.975):
             found.append(
                 Finding(
                     "The model expects a gain, but at real deal prices these users brought a loss. Test it first.",
@@ -275,11 +288,5 @@ def _findings(
     if not checked:
         found.append(
             Finding("Only the model that chose the list has scored it. On real data that overstates the gain.")
-        )
-    elif len(gains) < 3:
-        found.append(
-            Finding(
-                "The item was never at least 10% below its regular price on the other trips, so there is no replay."
-            )
         )
     return found + [Finding("No demographics are known, so that policy is left out.")] * ("demographic" not in policies)
