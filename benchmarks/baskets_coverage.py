@@ -1,36 +1,40 @@
 """How near Shopper and the travel-time factorization come to simulated truth, and how often 95% intervals hold it.
 
-python benchmarks/baskets_coverage.py baskets --seeds 6    20 items, exact softmax
-python benchmarks/baskets_coverage.py sampled --seeds 1    80 items: 16 sampled at each step against all of them
+python benchmarks/baskets_coverage.py baskets --seeds 8    20 items
+python benchmarks/baskets_coverage.py crowded --seeds 4    14 items, each in nearly a third of the baskets
+python benchmarks/baskets_coverage.py ahead --seeds 3      12 items, and shoppers who look ahead
+python benchmarks/baskets_coverage.py missed --seeds 8     the planted pairs get no term of their own
 python benchmarks/baskets_coverage.py places --seeds 10
 """
 
 import argparse
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 from structural import counterfactual as cf
 from structural import datasets, shopping
+from structural.shopping.baskets import pairs
 
 Rows = Iterator[dict[str, Any]]
 
 
-def basket_rows(fit: shopping.ShopperFit, truth: datasets.BasketTruth, label: str = "") -> Rows:
+def basket_rows(fit: shopping.ShopperFit, truth: datasets.BasketTruth) -> Rows:
     true = np.exp(np.log(truth.sensitivity).mean())
     for name, value in (("sensitivity", true), ("mailer", 0.3), ("checkout_shape", truth.checkout_shape)):
-        yield {"what": name + label, "true": value, **fit.summary().loc[name]}
+        yield {"what": name, "true": value, **fit.summary().loc[name]}
     own = fit.own_elasticities().summary()
     for kind in ("complements", "substitutes", "co_liked"):
         for item, other in getattr(truth, kind):
             true = truth.elasticities(item, trips=2**15)
             pair = fit.complementarity([item, other]).summary().loc[item, other]
-            yield {"what": f"complementarity, {kind}{label}", "true": truth.interactions.loc[item, other], **pair}
+            yield {"what": f"complementarity, {kind}", "true": truth.interactions.loc[item, other], **pair}
             cross = fit.elasticities(item).summary().loc[other]
-            yield {"what": f"cross-price, {kind}{label}", "true": true[other], **cross}
-            yield {"what": "own-price" + label, "true": true[item], **own.loc[item]}
+            yield {"what": f"cross-price, {kind}", "true": true[other], **cross}
+            yield {"what": "own-price", "true": true[item], **own.loc[item]}
 
 
 def baskets(seed: int) -> Rows:
@@ -38,11 +42,19 @@ def baskets(seed: int) -> Rows:
     yield from basket_rows(shopping.Shopper(controls=["mailer"]).fit(data, progress=False), truth)
 
 
-def sampled(seed: int) -> Rows:
-    data, truth = datasets.simulate_baskets(400, 80, basket_size=3, truth=True, seed=seed)
-    for samples in (16, 80):
-        fit = shopping.Shopper(controls=["mailer"], samples=samples).fit(data, progress=False)
-        yield from basket_rows(fit, truth, f", {samples} items")
+def crowded(seed: int) -> Rows:
+    data, truth = datasets.simulate_baskets(200, 14, basket_size=6, truth=True, seed=seed)
+    yield from basket_rows(shopping.Shopper(controls=["mailer"]).fit(data, progress=False), truth)
+
+
+def ahead(seed: int) -> Rows:
+    data, truth = datasets.simulate_baskets(150, 12, look_ahead=True, truth=True, seed=seed)
+    yield from basket_rows(shopping.Shopper(controls=["mailer"], look_ahead=True).fit(data, progress=False), truth)
+
+
+def missed(seed: int) -> Rows:
+    with mock.patch.object(pairs, "_FALSE_DISCOVERIES", 0.0):
+        yield from baskets(seed)
 
 
 def places(seed: int) -> Rows:
@@ -62,7 +74,7 @@ def places(seed: int) -> Rows:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["baskets", "sampled", "places"])
+    parser.add_argument("case", choices=["baskets", "crowded", "ahead", "missed", "places"])
     parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     table = pd.DataFrame(row for seed in range(1, options.seeds + 1) for row in globals()[options.case](seed))

@@ -1,6 +1,7 @@
 """Time Shopper on the Complete Journey's 2,000 commonest items, and its epochs on simulated data of growing size.
 
 python benchmarks/baskets_speed.py journey    the fit, and with --compare its held-out scores beside simpler models'
+python benchmarks/baskets_speed.py sampled    some households' fit with the whole data's sample of items, and with all
 python benchmarks/baskets_speed.py scaling    seconds per epoch at that size and at ten times it
 python benchmarks/baskets_speed.py places     the travel-time factorization
 """
@@ -10,12 +11,14 @@ import time
 import warnings
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 from harness import peak_gb
 
 import structural
 from structural import counterfactual as cf
 from structural import datasets, shopping
+from structural.shopping.baskets import estimation
 
 
 def timed(name: str, call: Callable[[], Any]) -> Any:
@@ -36,6 +39,20 @@ def journey(options: argparse.Namespace) -> None:
         timed("own elasticities", fit.own_elasticities)
         timed("price change", lambda: cf.evaluate(fit, cf.PriceChange(relative={fit.items[0]: -0.2}), progress=False))
         print(fit.compare(data.test).to_string())
+
+
+def sampled(options: argparse.Namespace) -> None:
+    data = datasets.complete_journey_baskets().training_only()
+    data = data.select(data.trips["user"].isin(data.panel.users[::16]).to_numpy())
+    found = {}
+    for name, cells in (("sampled", options.samples * (len(data.purchases) + len(data.trips))), ("exact", 2**40)):
+        # Data as small as these would get the exact softmax by default.
+        with mock.patch.object(estimation, "_EPOCH_CELLS", cells):
+            fit = shopping.Shopper(controls=["mailer", "display"], orders=16).fit(data, progress=False)
+        found[name] = fit.own_elasticities(draws=50).summary()
+        print(name, fit, f"mean own elasticity {found[name]['estimate'].mean():.4f}", sep="\n", flush=True)
+    gaps = (found["sampled"]["estimate"] - found["exact"]["estimate"]) / found["exact"]["std_error"]
+    print("Gaps in own elasticities, in standard errors:", gaps.describe(percentiles=[0.025, 0.975]), sep="\n")
 
 
 def scaling(options: argparse.Namespace) -> None:
@@ -61,8 +78,9 @@ def places(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["journey", "scaling", "places"])
+    parser.add_argument("case", choices=["journey", "sampled", "scaling", "places"])
     parser.add_argument("--compare", action="store_true")
+    parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--save", help="where to save the Complete Journey fit")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", structural.StructuralWarning)

@@ -73,9 +73,7 @@ def bound(baskets, orders, horizon=(), samples=ITEMS, values=VALUES, haste=None)
     @jax.jit
     def evaluate(values, block, store, uniform, running):
         noise = type("Fixed", (), {"uniform": staticmethod(lambda shape: uniform)})
-        return BasketBound((), (), samples, samples < ITEMS).likelihood(
-            values, running, block, Common({}, 1.0, store), noise
-        )
+        return BasketBound((), (), samples).likelihood(values, running, block, Common({}, 1.0, store), noise)
 
     first = Running(np.ones((len(baskets), orders + 1), "f"), np.ones(1, "f"), None)
     return lambda uniform=0.5, running=first: evaluate(values, block, store, np.float32(uniform), running)

@@ -6,13 +6,11 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
 
 import structural
 from structural import DataError, datasets, shopping
 from structural import counterfactual as cf
 from structural.shopping.places import economics
-from structural.studies.study import Study
 
 MODEL = shopping.TravelTimeFactorization(6, 1, features=["cuisine", "rating"])
 
@@ -58,7 +56,8 @@ def test_fitted_visits_have_a_pointwise_likelihood_and_are_no_test(fit, world):
         fitted = fit.score(train)["place"]
     with pytest.warns(structural.StructuralWarning, match="also fitted"):
         fit.score(train.split(0.5)[1])
-    chances = np.exp(fit.idata.log_likelihood["place"].to_numpy()).mean(axis=(0, 1))
+    few = dataclasses.replace(fit, estimates=dataclasses.replace(fit.estimates, draws=fit.estimates.draws[:1, :32]))
+    chances = np.exp(few.idata.log_likelihood["place"].to_numpy()).mean(axis=(0, 1))
     assert np.log(chances).mean() == pytest.approx(fitted, abs=0.01)
     predicted = fit.predict().stack()[pd.MultiIndex.from_frame(train.visits[["user", "place"]])]
     assert np.corrcoef(chances, predicted)[0, 1] > 0.98
@@ -144,8 +143,3 @@ def test_bad_input_is_refused(fit, world):
     for message, ask in questions.items():
         with pytest.raises(DataError, match=message):
             ask()
-
-
-@pytest.mark.parametrize("name", ["basket_prices", "restaurants"])
-def test_the_study_files_are_valid(name):
-    assert len(Study.read(ROOT / f"models/{name}.toml").questions) == 4

@@ -144,12 +144,12 @@ def test_row_order_and_currency_change_nothing(fit, world):
 def test_the_numpyro_model_has_a_finite_density():
     data = datasets.simulate_baskets(users=4, items=14, trips=3)
 
-    def density():
+    def density(value):
         trace = handlers.trace(handlers.seed(MODEL.numpyro_model, 0)).get_trace(data)
         values = {name: site["value"] for name, site in trace.items() if site["type"] == "sample"}
-        return log_density(MODEL.numpyro_model, (data,), {}, {name: 0 * values[name] + 0.5 for name in values})[0]
+        return log_density(MODEL.numpyro_model, (data,), {}, {name: 0 * values[name] + value for name in values})[0]
 
-    assert np.isfinite(jax.jit(density)())
+    assert np.isfinite(jax.jit(density)(0.5))
 
 
 def test_till_lines_need_no_categories(world):

@@ -39,8 +39,10 @@ class BasketShoppers:
     def effects(self, offer: Offer, draws: tuple[int, ...], seed: int, tastes_from: Any = None) -> list[Effects]:
         fit = self._fit if tastes_from is None else self._fit.for_users(tastes_from, seed=seed, progress=self._progress)
         affordable = max(_MIN_DRAWS, _CELLS // (len(self.users) * len(self.items)))
+        # With few users a draw holds several trips of each, so fewer draws tell as much about every one.
+        trips = max(fit.crowd().size // len(self.users), 1)
         return [
-            self._simulated(fit, offer, min(count, affordable), len(draws) * seed + at)
+            self._simulated(fit, offer, min(count, affordable, max(count // trips, _MIN_DRAWS)), len(draws) * seed + at)
             for at, count in enumerate(draws)
         ]
 

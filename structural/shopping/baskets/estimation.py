@@ -39,7 +39,7 @@ _FAST, _STEADY, _SLOW, _FINEST, _FEW_BLOCKS = 0.1, 0.04, 0.015, 0.005, 16
 # New orders take interactions only part of the way, so short rounds come between: more where weighing is cheap.
 _SHORT_EPOCHS, _SHORT_STEPS, _MAX_SHORT_ROUNDS = 4, 16, 2
 # The items that a step of the first round evaluates, and the entries that an epoch of a later one may take.
-_SAMPLES, _EPOCH_CELLS = 128, 2**27
+_SAMPLES, _EPOCH_CELLS = 128, 2**26
 _BY_ORDER = ("item", "gap", "joined")
 
 
@@ -63,7 +63,7 @@ class Estimation:
             first = self._resampled(self._refined(climb), climb.first_guides(starts), climb.settled, settings.seed)
             blocks = [own._replace(steps=new.steps) for own, new in zip(climb.blocks, first.blocks, strict=True)]
             climb = dataclasses.replace(climb, blocks=blocks, settled=first.settled)
-        rounds = self._rounds(len(climb.members))
+        rounds = self._rounds(len(climb.members), users_only=held is not None)
         for at, (rates, epochs) in enumerate(rounds, 1):
             left = settings.max_steps and settings.max_steps - sum(map(len, traces))
             own = dataclasses.replace(settings, max_steps=min(filter(None, (left, epochs)), default=None))
@@ -89,14 +89,14 @@ class Estimation:
         affordable = 64 * int(_EPOCH_CELLS / self._cells(1) // 64)
         return min(max(self._first_samples, affordable), len(self.baskets.sales))
 
-    def _rounds(self, blocks: int) -> list[tuple[tuple[float, ...], int | None]]:
+    def _rounds(self, blocks: int, *, users_only: bool) -> list[tuple[tuple[float, ...], int | None]]:
         """The learning rates of each, and its epochs, or None if it runs until the bound stops rising."""
-        length, count = (
-            max(_SHORT_EPOCHS, 2 * (_SHORT_STEPS // blocks)),
-            _MAX_SHORT_ROUNDS * (self._orders > _MIN_ORDERS),
-        )
+        if users_only:
+            return [((rate,), None) for rate in (_FAST, _STEADY, _SLOW)]
+        length = max(_SHORT_EPOCHS, 2 * (_SHORT_STEPS // blocks))
+        short = [((_STEADY,), length)] * (_MAX_SHORT_ROUNDS if self._orders > _MIN_ORDERS else 1)
         last = (_SLOW, _FINEST) if blocks <= _FEW_BLOCKS else (_SLOW,)
-        return [((_FAST,), None), *[((_STEADY,), length)] * max(count, 1), ((_STEADY,), None), (last, None)]
+        return [((_FAST,), None), *short, ((_STEADY,), None), (last, None)]
 
     @property
     def _first_samples(self) -> int:
@@ -104,9 +104,8 @@ class Estimation:
 
     @property
     def _orders(self) -> int:
-        return self.model.orders or 2 * (
-            int(np.clip(_WEIGHING_CELLS / self._cells(self.samples), _MIN_ORDERS, _MAX_ORDERS)) // 2
-        )
+        affordable = int(np.clip(_WEIGHING_CELLS / self._cells(self.samples), _MIN_ORDERS, _MAX_ORDERS))
+        return self.model.orders or affordable - affordable % 2
 
     def _cells(self, samples: int) -> float:
         """The entries of one order of every basket."""
@@ -121,7 +120,7 @@ class Estimation:
         most = self._cells(self.samples) * loads.max() / loads.sum()
         require_memory(24.0 * most, "The user with most purchases", "Drop that user.")
         cells = _KEPT * self._cells(max(self._first_samples, self.samples // 2))
-        members = even_blocks(loads, max(cells, 8 * users * items, len(baskets.size) * items / 4) / _BLOCK_CELLS)
+        members = even_blocks(loads, max(cells, 8 * users * items) / _BLOCK_CELLS)
         steps = padded([steps_of(baskets, own, self.store.partners, _KEPT, rng) for own in members])
         relative = np.ones((members.shape[1], items), np.float32) if has_habits else None
         totals, trips = np.ones((len(steps[0].user), _KEPT + 1), np.float32), baskets.panel.user_trips
@@ -130,8 +129,8 @@ class Estimation:
         return Climb(bound, members, self._blocks(steps, members, bound.samples), settled, self.store, self.priors)
 
     def _refined(self, climb: Climb) -> Climb:
-        """With the later rounds' sample, and the better control."""
-        bound = BasketBound(self.tables, climb.objective.sizes, self.samples, self.samples < len(self.baskets.sales))
+        """With the later rounds' sample."""
+        bound = BasketBound(self.tables, climb.objective.sizes, self.samples)
         blocks = self._blocks([block.steps for block in climb.blocks], climb.members, bound.samples)
         return dataclasses.replace(climb, objective=bound, blocks=blocks)
 

@@ -11,6 +11,8 @@ import numpy as np
 import numpyro
 import numpyro.distributions as dist
 
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, require_count, require_one_of
 from structural.inference.settings import Settings
 from structural.numerics.precision import in_float64
@@ -101,6 +103,8 @@ class Shopper:
         controls = (self.controls,) if isinstance(self.controls, str) else self.controls
         object.__setattr__(self, "controls", tuple(() if controls is None else controls))
 
+    @collective()
+    @resumable
     @in_float64
     def fit(
         self, data: ShoppingData, method: str = "svi", *, priors: Mapping[str, Any] | None = None, **options: Any

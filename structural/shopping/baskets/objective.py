@@ -66,10 +66,7 @@ class Walked(NamedTuple):
 
 @dataclass(frozen=True)
 class BasketBound(Latent):
-    """The control is each user's rates at usual prices, or `by_trip` each trip's rates while its basket is empty."""
-
     samples: int
-    by_trip: bool = False
 
     def likelihood(self, values: Values, settled: Running, block: Block, common: Common, noise: Noise) -> Any:
         steps, store = block.steps, common.arrays
@@ -77,7 +74,7 @@ class BasketBound(Latent):
         items, weights = self._sample(block.inclusion, len(taste.T), noise.uniform((1,)))
         walked = walk(values, taste, steps, store, items)
         totals, usual = totals_of(walked.rates @ weights, steps), economics.rates(taste)
-        whole, seen = self._control(values, taste, steps, store, items, weights)
+        whole, seen = _control(values, taste, block, store, items, weights)
         totals += settled.totals * (whole - seen)
         point = stop_gradient(totals if block.inclusion is None else settled.totals * whole)
 
@@ -105,20 +102,10 @@ class BasketBound(Latent):
         """By `[trip, order]`: the log of its integrand, and its `Running.totals`."""
         steps, taste = block.steps, _with_habits(values, settled, block.steps)[0]
         items, weights = self._sample(block.inclusion, len(taste.T), uniform)
-        walked, (whole, seen) = (
-            walk(values, taste, steps, store, items),
-            self._control(values, taste, steps, store, items, weights),
-        )
+        walked = walk(values, taste, steps, store, items)
+        whole, seen = _control(values, taste, block, store, items, weights)
         totals, shape = totals_of(walked.rates @ weights, steps) / seen, jnp.exp(values["log_checkout_shape"][0, 0])
         return economics.by_order(walked.chosen + steps.offset, totals[:, :-1] * whole, steps.size, shape), totals
-
-    def _control(self, values: Values, taste: Any, steps: Steps, store: Store, items: Any, weights: Any) -> Any:
-        """By `[trip, 1]`: its sum over all the items, and the sample's estimate of that."""
-        if self.by_trip:
-            rates = [economics.rates(_appeal(values, taste, steps, store, own)) for own in (slice(None), items)]
-            return rates[0].sum(axis=1, keepdims=True) + _TINY, (rates[1] @ weights)[:, None] + _TINY
-        usual = economics.rates(taste)
-        return usual.sum(axis=1)[steps.user, None], (usual[:, items] @ weights)[steps.user, None]
 
     def _sample(self, inclusion: Any, count: int, uniform: Any) -> tuple[Any, Any]:
         """Systematic sampling, and the inverse of each sampled item's chance."""
@@ -139,7 +126,9 @@ def walk(values: Values, taste: Any, steps: Steps, store: Store, items: Any) -> 
 
     def on_offer(columns: Any) -> tuple[Any, Any]:
         """The appeal of these items and the basket's pull on them, by `[step, order, column]`."""
-        by_trip = _appeal(values, taste, steps, store, columns)
+        level = take(taste[:, columns], steps.user) + economics.season(values, steps.period, columns)
+        shelf = store.shelf[steps.period[:, None], columns]
+        by_trip = economics.appeal(level, take(sensitivity[:, columns], steps.user), slopes[columns], shelf)
         rows = given.reshape(steps.item.size, -1) @ links.taking[columns].T
         slots = jnp.full(len(slopes) + 1, len(columns)).at[columns].set(jnp.arange(len(columns)))
         # An item rules itself out by an interaction with itself.
@@ -168,12 +157,19 @@ def walk(values: Values, taste: Any, steps: Steps, store: Store, items: Any) -> 
     return Walked(rates, add_up(jnp.where(steps.buys[:, None] > 0, chosen, 0), steps.trip, len(steps.user)))
 
 
-def _appeal(values: Values, taste: Any, steps: Steps, store: Store, columns: Any) -> Any:
-    """By `[trip, column]`."""
-    level = take(taste[:, columns], steps.user) + economics.season(values, steps.period, columns)
-    sensitivity = take(economics.sensitivity(values)[:, columns], steps.user)
-    shelf = take(store.shelf[:, columns], steps.period)
-    return economics.appeal(level, sensitivity, economics.control_slopes(values)[columns], shelf)
+def _control(values: Values, taste: Any, block: Block, store: Store, items: Any, weights: Any) -> tuple[Any, Any]:
+    """By `[trip, 1]`: its sum over all the items, and the sample's estimate of that.
+
+    It is the user's rate at usual prices, times what the period does to the rate of a user of average sensitivity.
+    So its sums are one small product of matrices.
+    """
+    usual, steps = economics.rates(taste), block.steps
+    if block.inclusion is None:
+        return (usual.sum(axis=1)[steps.user, None],) * 2
+    sensitivity, slopes = economics.sensitivity(values).mean(axis=0), economics.control_slopes(values)
+    periods = economics.rates(economics.appeal(economics.season(values, slice(None)), sensitivity, slopes, store.shelf))
+    whole, seen = usual @ periods.T, (usual[:, items] * weights) @ periods[:, items].T
+    return whole[steps.user, steps.period, None] + _TINY, seen[steps.user, steps.period, None] + _TINY
 
 
 def totals_of(by_step: Any, steps: Steps) -> Any:

@@ -76,9 +76,7 @@ class PlacesFit(Fit):
         if (visitors.rows < 0).all():
             warn("No user of these visits was in the fit, so each is scored as a new user. Check the users' labels.")
         if shared := held_out.shared_with(self.data):
-            warn(
-                f"{shared:,} of the {len(held_out.visits):,} held-out visits were also fitted, which flatters the score."
-            )
+            warn(f"{shared:,} of these {len(held_out.visits):,} visits were also fitted, which flatters the score.")
         found = visitors.chances(_DRAWS, seed, lambda chances: chances.mean(axis=0, dtype=float))
         return pd.Series({"place": np.log(np.maximum(found, FLOOR)).mean()}, name="log_likelihood")
 

@@ -12,6 +12,8 @@ import numpyro
 import numpyro.distributions as dist
 from scipy import sparse
 
+from structural.distributed.calls import collective
+from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.inference.rowwise import user_blocks
 from structural.inference.settings import Settings
@@ -78,6 +80,8 @@ class TravelTimeFactorization:
         features = (self.features,) if isinstance(self.features, str) else self.features
         object.__setattr__(self, "features", tuple(() if features is None else features))
 
+    @collective()
+    @resumable
     @in_float64
     def fit(
         self, data: PlaceData, method: str = "svi", *, priors: Mapping[str, Any] | None = None, **options: Any
