@@ -1,23 +1,21 @@
 """How near Shopper and the travel-time factorization come to simulated truth, and how often 95% intervals hold it.
 
-python benchmarks/baskets_coverage.py baskets --seeds 8    20 items
-python benchmarks/baskets_coverage.py crowded --seeds 4    14 items, each in nearly a third of the baskets
-python benchmarks/baskets_coverage.py ahead --seeds 3      12 items, and shoppers who look ahead
-python benchmarks/baskets_coverage.py missed --seeds 8     the planted pairs get no term of their own
+python benchmarks/baskets_coverage.py baskets --seeds 4    20 items
+python benchmarks/baskets_coverage.py crowded --seeds 2    14 items, each in nearly a third of the baskets
+python benchmarks/baskets_coverage.py ahead --seeds 2      12 items, and shoppers who look ahead
+python benchmarks/baskets_coverage.py thin --seeds 4       so few baskets that many pairs go undetected
 python benchmarks/baskets_coverage.py places --seeds 10
 """
 
 import argparse
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import pandas as pd
 
 from structural import counterfactual as cf
 from structural import datasets, shopping
-from structural.shopping.baskets import pairs
 
 Rows = Iterator[dict[str, Any]]
 
@@ -29,10 +27,10 @@ def basket_rows(fit: shopping.ShopperFit, truth: datasets.BasketTruth) -> Rows:
     own = fit.own_elasticities().summary()
     for kind in ("complements", "substitutes", "co_liked"):
         for item, other in getattr(truth, kind):
-            true = truth.elasticities(item, trips=2**15)
+            true = truth.elasticities(item, trips=2**14)
             pair = fit.complementarity([item, other]).summary().loc[item, other]
             yield {"what": f"complementarity, {kind}", "true": truth.interactions.loc[item, other], **pair}
-            cross = fit.elasticities(item).summary().loc[other]
+            cross = fit.elasticities(item, draws=40).summary().loc[other]
             yield {"what": f"cross-price, {kind}", "true": true[other], **cross}
             yield {"what": "own-price", "true": true[item], **own.loc[item]}
 
@@ -52,9 +50,9 @@ def ahead(seed: int) -> Rows:
     yield from basket_rows(shopping.Shopper(controls=["mailer"], look_ahead=True).fit(data, progress=False), truth)
 
 
-def missed(seed: int) -> Rows:
-    with mock.patch.object(pairs, "_FALSE_DISCOVERIES", 0.0):
-        yield from baskets(seed)
+def thin(seed: int) -> Rows:
+    data, truth = datasets.simulate_baskets(50, truth=True, seed=seed)
+    yield from basket_rows(shopping.Shopper(controls=["mailer"]).fit(data, progress=False), truth)
 
 
 def places(seed: int) -> Rows:
@@ -74,7 +72,7 @@ def places(seed: int) -> Rows:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("case", choices=["baskets", "crowded", "ahead", "missed", "places"])
+    parser.add_argument("case", choices=["baskets", "crowded", "ahead", "thin", "places"])
     parser.add_argument("--seeds", type=int, default=1)
     options = parser.parse_args()
     table = pd.DataFrame(row for seed in range(1, options.seeds + 1) for row in globals()[options.case](seed))

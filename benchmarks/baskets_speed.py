@@ -35,10 +35,10 @@ def journey(options: argparse.Namespace) -> None:
     if options.save:
         structural.save(fit, options.save)
     if options.compare:
+        print(fit.compare(data.test).to_string(), flush=True)
         print(timed("score", lambda: fit.score(data.test)))
         timed("own elasticities", fit.own_elasticities)
         timed("price change", lambda: cf.evaluate(fit, cf.PriceChange(relative={fit.items[0]: -0.2}), progress=False))
-        print(fit.compare(data.test).to_string())
 
 
 def sampled(options: argparse.Namespace) -> None:

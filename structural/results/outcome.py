@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 WORLDS = ("baseline", "counterfactual", "change")
 ALL = ("all",)
-_MENTIONED = 2
+_MENTIONED, _NEGLIGIBLE = 2, 1e-7
 # Quantities that have a table of their own, not rows of the summary.
 _APART = ("cost", "hhi")
 # Totals that are in money, and so can share an axis.
@@ -156,8 +156,13 @@ class Outcome(Result):
         columns, sentences = ["change", "change_lower", "change_upper"], []
         if leading in self.quantities:
             changes = 100 * self.summary(level, relative=True).loc[leading, columns].dropna(subset="change")
-            sizes = changes["change"].abs()
-            for item in sizes[sizes > max(1e-7, 0.2 * sizes.max())].nlargest(_MENTIONED).index:
+            # That a removed item loses everything goes without saying.
+            sizes = changes["change"].abs()[changes["change"] > -100 + _NEGLIGIBLE]
+            levels = self.summary(level).loc[leading]
+            for item, row in levels[(levels["baseline"] == 0) & (levels["change"] > 0)].head(_MENTIONED).iterrows():
+                change, lower, upper = 100 * row[columns]
+                sentences.append(change_sentence(f"The {leading} of {item}", change, lower, upper, level, " points"))
+            for item in sizes[sizes > max(_NEGLIGIBLE, 0.2 * sizes.max())].nlargest(_MENTIONED).index:
                 change, lower, upper = changes.loc[item]
                 subject = f"The {leading} of {item}"
                 sentences.append(change_sentence(subject, change, lower, upper, level, "%", plural=is_plural(leading)))
@@ -180,6 +185,8 @@ class Outcome(Result):
         """The change in each quantity, with its interval. Only totals in the same unit share an axis."""
         summary = self.summary(level).dropna(subset="change")
         panels = {name: rows.droplevel(0) for name, rows in summary.groupby(level=0, sort=False)}
+        if summary["change"].abs().max() > _NEGLIGIBLE:
+            panels = {name: rows for name, rows in panels.items() if rows.iloc[:, 2:].fillna(0).any(axis=None)}
         if len(money := [name for name in panels if _MONEY.search(name) and self.quantities[name].items == ALL]) > 1:
             panels["totals"] = pd.concat([panels.pop(name).set_axis([name.replace("_", " ")]) for name in money])
         panels = dict(sorted(panels.items(), key=lambda panel: -min(len(panel[1]), plots.MAX_ROWS)))

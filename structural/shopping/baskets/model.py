@@ -187,18 +187,18 @@ class Shopper:
             min(self.factors, users // 2, items // 2),
             min(self.interaction_factors, items // 4) * self.interactions,
         )
-        seasons = min(self.season_factors, periods // 4, items // 4)
+        seasons, prices = min(self.season_factors, periods // 4, items // 4), min(self.price_factors, items)
         return (
             Table("user_level", "user", 1, start=0.6),
             Table("user_factors", "user", tastes, "standard"),
             Table("user_sensitivity", "user", 1),
-            Table("user_price_factors", "user", self.price_factors, "standard"),
+            Table("user_price_factors", "user", prices, "standard"),
             Table("intercept", "item", 1, "own"),
             Table("item_factors", "item", tastes, start=0.25, by_column=True),
             Table("complement_factors", "item", links, start=0.15, by_column=True),
             Table("substitute_factors", "item", links, start=0.15, by_column=True),
             Table("item_sensitivity", "item", 1, start=0.3),
-            Table("item_price_factors", "item", self.price_factors, start=0.1, by_column=True),
+            Table("item_price_factors", "item", prices, start=0.1, by_column=True),
             Table("item_seasons", "item", seasons, start=0.1, by_column=True),
             Table("item_controls", "item", columns - 2, start=0.05, by_column=True),
             Table("item_habit", "item", int(self.habits), start=0.3),
