@@ -241,6 +241,15 @@ def test_a_saved_agent_continues_exactly(make, tmp_path):
         pd.testing.assert_frame_equal(twin.summary(), agent.summary(), check_exact=True)
 
 
+@every_agent
+def test_a_state_is_not_changed_by_later_updates(make):
+    agent = play(make(), 0, 3)
+    before, held = copy.deepcopy(agent.state), agent.state
+    agent.core.update(held, contexts_for(agent)[0], 1, 1.0, 0.5)
+    play(agent, 3, 6)
+    np.testing.assert_equal(held, before)
+
+
 def test_without_a_log_memory_is_bounded_and_old_decisions_still_count():
     lean, full = bandits.LinUCB(3, 2, keep_log=False), bandits.LinUCB(3, 2)
     for agent in (lean, full):

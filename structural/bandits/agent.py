@@ -93,7 +93,9 @@ class Agent(AgentReport):
         memory, reward = self.memory, read_reward(reward, self.binary)
         with memory.lock:
             arm = memory.arm_of(decision, self.layout.labels)
-            state = self.core.update(memory.state, decision.context, arm, reward, decision.propensity)
+            if memory.is_lent:
+                memory.state, memory.is_lent = self.core.own(memory.state), False
+            state = self.core.absorb(memory.state, decision.context, arm, reward, decision.propensity)
             if OPENING in state:
                 row = decision.context[None], np.array([arm]), np.array([reward]), np.array([decision.propensity])
                 state = self.core.reviewed(state, Observations(*row))

@@ -39,32 +39,36 @@ def part(array: Array, index: Any) -> Array:
 
 
 def replaced(array: Array, index: Any, value: Any) -> Array:
-    """A copy of `array` with `value` at `index`, a position or a slice to the end."""
+    """`array` with `value` at `index`. A NumPy array is changed in place."""
     if isinstance(array, np.ndarray):
-        array = array.copy()
         array[index] = value
         return array
-    if isinstance(index, slice):
-        return jnp.concatenate([array[: index.start], jnp.broadcast_to(value, array[index].shape)])
     return lax.dynamic_update_index_in_dim(
         array, jnp.asarray(value, array.dtype), index, 0, allow_negative_indices=False
     )
 
 
+def ending_with(vector: Array, start: int, values: Any) -> Array:
+    """`vector` with `values` from `start` on. A NumPy vector is changed in place, so pass a new one."""
+    if not isinstance(vector, np.ndarray):
+        return jnp.concatenate([vector[:start], jnp.broadcast_to(values, vector[start:].shape)])
+    vector[start if start + 1 == len(vector) else slice(start, None)] = values
+    return vector
+
+
 def with_outer(matrices: Array, index: Any, matrix: Array, left: Array, right: Array) -> Array:
-    """A copy of `matrices` with the outer product of two vectors added to `matrix`, the one at `index`."""
+    """`matrices` with an outer product added to `matrix`, the one at `index`. NumPy arrays are changed in place."""
     if not isinstance(matrices, np.ndarray):
         return replaced(matrices, index, matrix + left[:, None] * right)
-    matrices = matrices.copy()
-    # In place: the copy is in C's order, so the transpose is in Fortran's.
-    dger(1.0, right, left, 1, 1, matrices[index].T, 1, 1, 1)
+    # BLAS copies unless the transpose is in Fortran's order, which `Core.own` sees to.
+    dger(1.0, right, left, 1, 1, matrix.T, 1, 1, 1)
     return matrices
 
 
 def leading_squares(rows: Array, factor: float) -> Array:
     """`factor` times each row's sum of squares, without its last entry."""
     if isinstance(rows, np.ndarray) and rows.ndim == 2:
-        return (rows * rows).dot(_all_but_last(rows.shape[1], factor))
+        return np.square(rows).dot(_all_but_last(rows.shape[1], factor))
     return factor * namespace(rows).vecdot(rows[..., :-1], rows[..., :-1])
 
 

@@ -22,7 +22,7 @@ class BernoulliCore(Core):
         best = chances.best_of_betas(state["shapes"][:, 0], state["shapes"][:, 1], available)
         return best * namespace(best).ones((*context.shape[:-1], 1))
 
-    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+    def absorb(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         counts, shapes = state["counts"], state["shapes"]
         own = shapes[arm] + namespace(shapes).array([reward, 1 - reward])
         return {"counts": replaced(counts, arm, counts[arm] + 1), "shapes": replaced(shapes, arm, own)}

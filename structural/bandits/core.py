@@ -52,8 +52,16 @@ class Core(ABC):
         """Each arm's probability before the floor, for one context or a row of them each. `number` counts decisions."""
 
     @abstractmethod
+    def absorb(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        """`update` for a state from `own`, whose NumPy arrays it overwrites."""
+
     def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         """The state after one reward."""
+        return self.absorb(self.own(state), context, arm, reward, propensity)
+
+    def own(self, state: State) -> State:
+        """A copy for `absorb`, in C's order."""
+        return {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in state.items()}
 
     def probabilities(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
         preferred = self.preferences(state, context, available, number)
@@ -100,8 +108,9 @@ class Core(ABC):
     def _updated(self, state: State, rows: Observations, progress: bool = False) -> State:
         if len(rows.arm) >= _WORTH_COMPILING:
             return state | _compiled_updates(self, fixed_part(state), rows, progress)
+        state = self.own(state)
         for row in zip(*rows, strict=True):
-            state = self.update(state, *row)
+            state = self.absorb(state, *row)
         return state
 
     def update_first(self, state: State, rows: Observations, count: Any) -> State:

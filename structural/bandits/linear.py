@@ -90,7 +90,7 @@ class IndexCore(Core):
             state = self._updated(self._updated(self._prior(revisions[max(revisions)]), again), rows)
         if len(earlier) + len(rows.arm) >= last:
             return fixed_part(state)
-        return state | {OPENING: np.vstack([earlier, np.column_stack(rows)])}
+        return state | {OPENING: np.concatenate([earlier, np.concatenate([rows.context, np.array(rows[1:]).T], 1)])}
 
     def _revisions(self, state: State, coming: np.ndarray) -> dict[int, np.ndarray]:
         if OPENING not in state or not scaling.is_due(known := len(state[OPENING]), len(coming)):
@@ -125,20 +125,20 @@ class LinearCore(IndexCore):
         sums = np.tile([_TINY, _TINY, 0, 0, 1], (self.arms, 1))
         return super()._prior(scales) | {"sums": sums, "totals": (0.0, 0.0, 0.0, 0.0, 1.0)}
 
-    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
-        block, played = part(state["blocks"], arm), entry(state["counts"], arm) + 1
-        weight = 1 / larger(propensity, self.clip) if self.clip < 1 else 1.0
+    def absorb(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        block, played = part(state["blocks"], arm), entry(state["counts"], arm) + 1.0
+        weight = 1.0 / larger(propensity, self.clip) if self.clip < 1.0 else 1.0
         projected, whitened, variance = regression.read(block, self.design(context))
-        error = reward - entry(projected, projected.size - 1)
-        step = error * weight / (1 + weight * variance)
+        error = reward - entry(projected, len(projected) - 1)
+        step = error * weight / (1.0 + weight * variance)
         weights, square_weights, residuals, old_scaled, old_degrees = scalars(part(state["sums"], arm))
         weights, residuals = weights + weight, residuals + step * error
-        scaled, degrees = residuals * played / weights, played + (not self.intercept)
+        scaled, degrees = residuals * played / weights, played if self.intercept else played + 1.0
         count, mean, squares, all_scaled, all_degrees = state["totals"]
-        gap, count = reward - mean, count + 1
-        moments = count, mean + gap / count, squares + gap * gap * (1 - 1 / count)
+        gap, count = reward - mean, count + 1.0
+        moments = count, mean + gap / count, squares + gap * gap * (1.0 - 1.0 / count)
         left, right = regression.change(block, whitened, variance, weight, step)
-        sums = [weights, square_weights + weight * weight, residuals, scaled, degrees]
+        sums = weights, square_weights + weight * weight, residuals, scaled, degrees
         return {
             **state,
             "counts": replaced(state["counts"], arm, played),
@@ -154,13 +154,13 @@ class LinearCore(IndexCore):
         """
         sums, (count, mean, squares, scaled, degrees) = state["sums"], state["totals"]
         if self.noise is None:
-            prior = squares / (count + (count == 0)) + mean * mean * ((squares == 0) if self.intercept else 1.0)
-            prior = prior + (prior == 0)
+            prior = squares / (count + _TINY) + mean * mean * ((squares == 0.0) if self.intercept else 1.0)
+            prior = prior + (prior == 0.0)
             variance = namespace(sums).maximum((sums[:, 3] + prior) / sums[:, 4], (scaled + prior) / degrees)
         else:
             variance = np.full(self.arms, self.noise**2)
         # Weights add no information: this is the sandwich covariance if they are unrelated to the context.
-        return variance * (sums[:, 1] / sums[:, 0]) if self.clip < 1 else variance
+        return variance * (sums[:, 1] / sums[:, 0]) if self.clip < 1.0 else variance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,16 +191,16 @@ class UpperBoundCore(LinearCore):
     def _highest(self, state: State, context: Array, available: Array | None, number: Array) -> Array:
         mean, bonus = self.index(state, context, self.alpha, self.follows_noise)
         xp, bound = namespace(context), mean + bonus
-        if xp is not np or 0 in state["counts"].tolist():
+        if xp is not np or 0.0 in state["counts"].tolist():
             opening = (xp.asarray(number % self.arms)[..., None] == xp.arange(self.arms)) & (state["counts"] == 0)
             bound = xp.where(opening, np.inf, bound)
         return chances.best(bound, available)
 
-    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
-        if self.clip < 1:
+    def absorb(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+        if self.clip < 1.0:
             assignment, propensity = regression.learn_assignment(state["assignment"], context, arm)
             state = state | {"assignment": assignment}
-        return super().update(state, context, arm, reward, propensity)
+        return super().absorb(state, context, arm, reward, propensity)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -212,7 +212,7 @@ class LogisticCore(IndexCore):
     def dispersion(self, state: State) -> Array:
         return np.ones(self.arms)
 
-    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+    def absorb(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         block = part(state["blocks"], arm)
         xp, sign = namespace(block), 2 * reward - 1
         projected, whitened, variance = regression.read(block, self.design(context))

@@ -29,6 +29,7 @@ class Memory:
     """A row of `rows` is a decision's number, arm and reward, its context, and every arm's probability.
 
     `sketch` holds the smallest `row_marks` of the rows of warm starts: enough to tell if a table is among them.
+    Updates overwrite the arrays of `state`, so other readers take it through `lend`.
     """
 
     state: State
@@ -37,13 +38,19 @@ class Memory:
     sketch: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
 
     def __post_init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock, self.is_lent = threading.RLock(), True
         self._uniforms: tuple[int, np.ndarray] = (-1, np.empty(0))
         self._format = struct.Struct(f"{CONTEXT}d{8 * (self.rows.shape[1] - CONTEXT)}s")
         self._move_to(self.rows, len(self.rows))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self.state, self.rows, self.decisions, self.sketch)
+        return Memory, (self.lend(), self.rows, self.decisions, self.sketch)
+
+    def lend(self) -> State:
+        """The state, which the next update will copy and so leave as it is."""
+        with self.lock:
+            self.is_lent = True
+            return self.state
 
     def next_uniform(self, seed: int) -> Any:
         block, place = divmod(self.decisions, _BLOCK)
@@ -61,7 +68,7 @@ class Memory:
         if context.ndim == 1:
             # A row's bytes are written and read in a third of the time that NumPy takes.
             rest = context.tobytes() + probabilities.tobytes()
-            self._format.pack_into(self._bytes, start * self._format.size, first, arm, PENDING, rest)
+            self._format.pack_into(self._bytes, start * self._format.size, first, int(arm), PENDING, rest)
             self.pending[first] = start
         else:
             numbers = range(first, first + count)

@@ -119,13 +119,17 @@ class ProgramCore(Core):
             raise DataError("The model's expected reward is not a number at this context. Check the model and priors.")
         return values
 
-    def update(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
+    def absorb(self, state: State, context: Array, arm: Array, reward: Array, propensity: Array) -> State:
         if namespace(state["rows"]) is np:
             return self.update_many(state, Observations(context[None], np.array([arm]), np.array([reward]), None))
         rows = state["rows"].at[state["counts"].sum().astype(int)].set(jnp.append(context, jnp.array([arm, reward])))
         state = state | {"rows": rows, "counts": state["counts"].at[arm].add(1)}
         unchanged = {name: state[name] for name in ("positions", "values", "fitted", "diverging")}
         return state | jax.lax.cond(self._due(state), lambda: self._posterior(state), lambda: unchanged)
+
+    def own(self, state: State) -> State:
+        """Nothing that a state counts is ever overwritten, and a copy of its rows would grow with time."""
+        return state
 
     def update_many(self, state: State, rows: Observations, progress: bool = False) -> State:
         new = np.column_stack([rows.context, rows.arm, rows.reward])

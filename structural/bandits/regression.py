@@ -7,7 +7,7 @@ updated directly, `R'R` cannot lose positive definiteness to rounding.
 
 import numpy as np
 
-from structural.bandits.arrays import Array, entry, namespace, replaced, with_outer
+from structural.bandits.arrays import Array, ending_with, entry, namespace, with_outer
 from structural.bandits.chances import certain
 
 
@@ -30,15 +30,15 @@ def with_constant(context: Array) -> Array:
 def read(block: Array, row: Array) -> tuple[Array, Array, Array]:
     """`block @ row`, which ends with the predictions; the same with zeros for them; and that one's squared length."""
     projected = block.dot(row)
-    whitened = replaced(projected, slice(len(row), None), 0.0)
+    whitened = ending_with(projected.copy(), len(row), 0.0)
     variance = whitened.dot(whitened)
     return projected, whitened, float(variance) if isinstance(variance, float) else variance
 
 
 def change(block: Array, whitened: Array, variance: Array, weight: Array, steps: Array) -> tuple[Array, Array]:
     """Two vectors whose outer product adds a row of that weight, and moves the coefficients by `steps * R'R @ row`."""
-    growth = 1 + weight * variance
-    moves = replaced(whitened * (-weight / (growth + growth**0.5)), slice(block.shape[1], None), steps)
+    growth = 1.0 + weight * variance
+    moves = ending_with(whitened * (-weight / (growth + growth**0.5)), block.shape[1], steps)
     return moves, whitened.dot(block)
 
 

@@ -38,7 +38,7 @@ class AgentReport(Result):
 
     @property
     def state(self) -> State:
-        return self.memory.state
+        return self.memory.lend()
 
     @property
     def log(self) -> pd.DataFrame:
