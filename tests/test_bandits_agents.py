@@ -226,6 +226,22 @@ def test_the_order_of_rewards_does_not_matter(order):
     pd.testing.assert_frame_equal(agents[0].log, agents[1].log)
 
 
+@pytest.mark.parametrize("keep_log", [True, False])
+def test_a_logit_is_not_misled_when_sales_are_reported_first(keep_log, tmp_path):
+    sold = 1.0 * (np.random.default_rng(0).random(400) < special.expit(WORLD.contexts[:400, 0] - 2))
+    orderly, agent = bandits.LogisticTS(3, 2), bandits.LogisticTS(3, 2, keep_log=keep_log)
+    orderly.update_batch(orderly.choose_batch(WORLD.contexts[:400]), sold)
+    decisions = agent.choose_batch(WORLD.contexts[:400])
+    agent.update_batch([decisions[row] for row in np.flatnonzero(sold)], sold[sold > 0])
+    structural.save(agent, tmp_path / "agent")
+    (agent := structural.load(tmp_path / "agent")).choose([0, 0])
+    for row in np.flatnonzero(sold == 0):
+        agent.update(decisions[row], 0)
+    pd.testing.assert_frame_equal(agent.summary(), orderly.summary())
+    gaps = bandits.LogisticTS(3, 2).warm_start(orderly.log.sort_values("reward")).summary() - orderly.summary()
+    assert (gaps["estimate"].abs() < 0.5 * orderly.summary()["std_error"]).all()
+
+
 @every_agent
 def test_a_saved_agent_continues_exactly(make, tmp_path):
     agent = play(make(seed=3), 0, 30)
@@ -259,10 +275,15 @@ def test_without_a_log_memory_is_bounded_and_old_decisions_still_count():
     pd.testing.assert_frame_equal(lean.summary(), full.summary())
 
 
-def test_threads_may_share_an_agent():
+def test_threads_may_share_an_agent(tmp_path):
     agent = bandits.LinTS(3, 2)
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda part: play(agent, 200 * part, 200 * part + 200), range(4)))
+        work = pool.map(lambda part: play(agent, 200 * part, 200 * part + 200), range(4))
+        for _ in range(3):
+            structural.save(agent, tmp_path / "agent")
+            saved = structural.load(tmp_path / "agent")
+            assert saved.state["counts"].sum() == saved.state["totals"][0] == len(saved.log)
+        list(work)
     assert agent.log["decision"].tolist() == list(range(800))
     pd.testing.assert_frame_equal(bandits.LinTS(3, 2).warm_start(agent.log).summary(), agent.summary())
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
+from structural.bandits import ordering
 from structural.bandits.core import OPENING, Core, Observations
 from structural.bandits.decision import Decision, decisions_of
 from structural.bandits.memory import CONTEXT, DISCARDED, Memory, uniforms
@@ -93,6 +94,8 @@ class Agent(AgentReport):
         memory, reward = self.memory, read_reward(reward, self.binary)
         with memory.lock:
             arm = memory.arm_of(decision, self.layout.labels)
+            if self.core.order_matters:
+                ordering.expect(memory, [decision.id])
             if memory.is_lent:
                 memory.state, memory.is_lent = self.core.own(memory.state), False
             state = self.core.absorb(memory.state, decision.context, arm, reward, decision.propensity)
@@ -101,6 +104,8 @@ class Agent(AgentReport):
                 state = self.core.reviewed(state, Observations(*row))
             memory.state = state
             memory.close(decision.id, reward)
+            if memory.backlog:
+                ordering.settle(memory, self.core)
         if decision.id == _CHECKED_DECISION:
             self.warn_of_problems()
 
@@ -130,9 +135,12 @@ class Agent(AgentReport):
             raise DataError(f"There are {len(decisions):,} decisions and {len(rewards):,} rewards. Give one for each.")
         with memory.lock:
             seen = memory.observations(decisions, rewards, self.labels)
+            if self.core.order_matters:
+                ordering.expect(memory, [decision.id for decision in decisions])
             memory.state = self.core.update_many(memory.state, seen, True)
             for decision, reward in zip(decisions, rewards, strict=True):
                 memory.close(decision.id, reward)
+            ordering.settle(memory, self.core)
         if any(decision.id == _CHECKED_DECISION for decision in decisions):
             self.warn_of_problems()
 
@@ -141,6 +149,7 @@ class Agent(AgentReport):
         with self.memory.lock:
             self.memory.arm_of(decision, self.labels)
             self.memory.close(decision.id, DISCARDED)
+            ordering.settle(self.memory, self.core)
 
     def warm_start(
         self, log: Any, *, action: str = "arm", reward: str = "reward", propensity: Any = None, progress: bool = True
@@ -167,10 +176,14 @@ class Agent(AgentReport):
                 )
             propensity = 1.0
         chances = logs.read_propensity(frame, logs.PROPENSITY if propensity is None else propensity)
-        with self.memory.lock:
-            seen = Observations(contexts, arms, rewards, chances)
-            self.memory.state = self.core.update_many(self.state, seen, progress)
-            self.memory.remember(contexts, rewards)
+        memory, seen = self.memory, Observations(contexts, arms, rewards, chances)
+        seen = ordering.unclumped(seen) if self.core.order_matters else seen
+        with memory.lock:
+            state, backlog = self.core.update_many(memory.state, seen, progress), memory.backlog
+            if backlog:
+                backlog = backlog | {"state": self.core.update_many(backlog["state"], seen, progress)}
+            memory.state, memory.backlog = state, backlog
+            memory.remember(contexts, rewards)
         return self
 
     def probabilities(self, contexts: Any = 1, *, available: Any = None) -> pd.DataFrame:

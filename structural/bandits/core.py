@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -42,6 +42,7 @@ class Core(ABC):
     arms: int
     features: int
     floor: float | None
+    order_matters: ClassVar[bool] = False
 
     @abstractmethod
     def init(self, seed: int) -> State:

@@ -208,6 +208,7 @@ class LogisticCore(IndexCore):
     """A logit for each arm. After each reward the posterior is replaced by the normal with its mean and variance."""
 
     intercept_precision: ClassVar[float] = 0.1
+    order_matters: ClassVar[bool] = True
 
     def dispersion(self, state: State) -> Array:
         return np.ones(self.arms)

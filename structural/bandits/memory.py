@@ -1,5 +1,7 @@
 """All that changes in a live agent: its state, and its decisions with their rewards."""
 
+import bisect
+import copy
 import struct
 import threading
 from dataclasses import dataclass, field
@@ -30,21 +32,29 @@ class Memory:
 
     `sketch` holds the smallest `row_marks` of the rows of warm starts: enough to tell if a table is among them.
     Updates overwrite the arrays of `state`, so other readers take it through `lend`.
+    While rewards are out of turn, `backlog` holds the `state` before decision `first`: see `ordering`.
     """
 
     state: State
     rows: np.ndarray
     decisions: int = 0
     sketch: np.ndarray = field(default_factory=lambda: np.empty(0, np.uint64))
+    backlog: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         self.lock, self.is_lent = threading.RLock(), True
         self._uniforms: tuple[int, np.ndarray] = (-1, np.empty(0))
         self._format = struct.Struct(f"{CONTEXT}d{8 * (self.rows.shape[1] - CONTEXT)}s")
         self._move_to(self.rows, len(self.rows))
+        self._oldest = min(self.pending, default=self.decisions)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Memory, (self.lend(), self.rows, self.decisions, self.sketch)
+        with self.lock:
+            return Memory, (self.lend(), self.rows.copy(), self.decisions, self.sketch, self.backlog)
+
+    def snapshot(self) -> "Memory":
+        """What `structural.save` writes, since another thread may update the agent meanwhile."""
+        return copy.copy(self)
 
     def lend(self) -> State:
         """The state, which the next update will copy and so leave as it is."""
@@ -62,7 +72,8 @@ class Memory:
         """Add one pending decision, or a row of them each. Unless `keep`, finished ones may be dropped for room."""
         count = 1 if context.ndim == 1 else len(context)
         if len(self.rows) + count > len(self._buffer):
-            kept = self.rows if keep else self.rows[np.isnan(self.rows[:, REWARD])]
+            first = self.decisions if self.backlog is None else self.backlog["first"]
+            kept = self.rows if keep else self.rows[np.isnan(self.rows[:, REWARD]) | (self.rows[:, NUMBER] >= first)]
             self._move_to(kept, max(2 * len(kept) + count, 256))
         start, first = len(self.rows), self.decisions
         if context.ndim == 1:
@@ -104,13 +115,25 @@ class Memory:
 
     def observations(self, decisions: list[Decision], rewards: np.ndarray, labels: tuple[Any, ...]) -> Observations:
         """Pending decisions, none of them repeated, as rows to learn from."""
-        arms = np.array([self.arm_of(decision, labels) for decision in decisions], int)
+        for decision in decisions:
+            self.arm_of(decision, labels)
         numbers = pd.Index([decision.id for decision in decisions])
         if numbers.has_duplicates:
             raise DataError(f"The decisions {listing(numbers[numbers.duplicated()])} are in the batch twice.")
-        rows = self.rows[[self.pending[number] for number in numbers]]
-        propensities = rows[np.arange(len(rows)), arms - len(labels)]
-        return Observations(rows[:, CONTEXT : -len(labels)], arms, rewards, propensities)
+        return _observations(self.rows[[self.pending[number] for number in numbers]], len(labels))._replace(
+            reward=rewards
+        )
+
+    def rewarded(self, first: int, end: int, arms: int) -> Observations:
+        """The rewarded decisions from `first` up to `end`."""
+        start, stop = (bisect.bisect_left(self.rows[:, NUMBER], number) for number in (first, end))
+        return _observations((rows := self.rows[start:stop])[np.isfinite(rows[:, REWARD])], arms)
+
+    def oldest_pending(self) -> int:
+        """Its number, or else that of the next decision."""
+        while self._oldest < self.decisions and self._oldest not in self.pending:
+            self._oldest += 1
+        return self._oldest
 
     def recalled(self, numbers: list[int], labels: tuple[Any, ...]) -> list[Decision]:
         rows, end = self.rows[[self.place(number) for number in numbers]], -len(labels)
@@ -139,6 +162,11 @@ class Memory:
             zip(rows[places, NUMBER].astype(int).tolist(), places.tolist(), strict=True)
         )
         self._buffer, self._bytes, self.rows = buffer, buffer.data.cast("B"), buffer[: len(rows)]
+
+
+def _observations(rows: np.ndarray, arms: int) -> Observations:
+    played = rows[:, ARM].astype(int)
+    return Observations(rows[:, CONTEXT:-arms], played, rows[:, REWARD], rows[np.arange(len(rows)), played - arms])
 
 
 def row_marks(contexts: np.ndarray, rewards: np.ndarray) -> np.ndarray:

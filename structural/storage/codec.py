@@ -23,6 +23,7 @@ from structural import (  # noqa: F401
     policy,
     shopping,
 )
+from structural.bandits.memory import Memory
 from structural.errors import DataError
 from structural.results.table import Table
 from structural.storable import CLASSES, stored_name
@@ -41,6 +42,7 @@ class Encoder:
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if dataclasses.is_dataclass(value) and CLASSES.get(name := stored_name(type(value))) is type(value):
+            value = value.snapshot() if isinstance(value, Memory) else value
             fields = {
                 field.name: self.encode(getattr(value, field.name)) if field.metadata.get("stored", True) else None
                 for field in dataclasses.fields(value)
