@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from structural.errors import DataError
+from structural.numerics.memory import require_memory
 
 
 class Stake(NamedTuple):
@@ -25,6 +26,8 @@ def profit_weights(owner: np.ndarray, stakes: Stakes) -> np.ndarray:
     A firm maximises the returns of its ultimate shareholders, weighted by their votes (O'Brien and Salop 2000).
     Stakes held through other firms count, so chains and cross-holdings are covered.
     """
+    items = owner.shape[-1]
+    require_memory(12.0 * owner.size * items, f"Setting the prices of {items:,} items", "Group the items.")
     weights = 1.0 * (owner[..., :, None] == owner[..., None, :])
     if not stakes:
         return weights

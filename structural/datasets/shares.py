@@ -15,6 +15,7 @@ from structural.markets import BLP, MarketData, Quadrature, QuasiRandom
 from structural.markets.binding import build_markets, specify
 from structural.markets.demand import FIRM, UTILITY, ShareDemand
 from structural.markets.terms import term_matrix
+from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64
 
 _COST = OBSERVED + "cost"
@@ -57,6 +58,7 @@ def simulate_markets(
     if not (0 <= missing < 1 and 0 <= noise < np.inf):
         raise DataError(f"missing= is a fraction below 1, and noise= is not negative; not {missing!r} and {noise!r}.")
     model, parameters = (_MODEL, _TRUTH | dict(parameters or {})) if model is None else (model, parameters or {})
+    require_memory(60.0 * markets * items, f"{markets:,} markets of {items:,} items", "Ask for fewer.")
     rng = np.random.default_rng(seed)
     table = _exogenous(rng, markets, items, firms, missing)
     roles: dict[str, Any] = {name: name for name in ("market", "item", "share", "price", "firm")}

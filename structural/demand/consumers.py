@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from structural.numerics.memory import require_memory
+
 ByConsumer = Float[Array, "item consumer"]
 Items = Float[Array, " item"]
 Matrix = Float[Array, "item item"]
@@ -43,6 +45,8 @@ class Consumers(NamedTuple):
 
         From `dP_j/du_k = P_k (1[j = k] / lambda - P_j - 1[same nest] (1 / lambda - 1) P_j / P_nest)`.
         """
+        items = len(self.probabilities)
+        require_memory(4.0 * items**2, f"The responses among {items:,} items", "Group the items of the largest market.")
         pushed = self.probabilities * slopes * self.weights
         return self._jacobian(pushed, _products(pushed, self.probabilities)[0])
 

@@ -106,6 +106,8 @@ class Markets:
 
         `rows` is `self.rows` after any changes.
         """
+        what = f"A market of {block.rows.shape[1]:,} items and {block.consumers:,} consumers"
+        require_memory(8.0 * block.rows.shape[1] * block.consumers, what, "Use fewer agents or nodes.")
         rows = self.rows if rows is None else rows
         slot_of_row = np.zeros(len(rows.like), int)
         slot_of_row[block.rows[block.real]] = np.nonzero(block.real)[1]

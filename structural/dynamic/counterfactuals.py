@@ -21,6 +21,7 @@ from structural.dynamic.scenarios import ParameterChange, TransitionChange
 from structural.dynamic.specification import Specification
 from structural.errors import DataError, require_count, require_one_of
 from structural.numerics.batches import map_draws
+from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 
 _PERIODS = 120
@@ -78,6 +79,8 @@ def evaluate(
     question = _Question(payoffs, first, min(periods, left or periods))
     columns = np.array(list(specification.grid.numeric_columns.values())).reshape(-1, specification.grid.size)
     unit, count = money_per_util(specification, draws, money), len(draws[SHARES])
+    floats = 4.0 * count * min(periods, left or periods) * (len(columns) + len(specification.grid.actions))
+    require_memory(floats, f"A path of {periods:,} periods in {count:,} draws", "Lower periods= or draws=.")
 
     def solve(name: str, chain: Chain, draw: _Draw) -> _World:
         return map_draws(_world, question, draw, (chain, population, columns), description=name, progress=progress)

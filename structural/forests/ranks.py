@@ -54,8 +54,7 @@ class Rows:
     @classmethod
     def of(cls, sample: Sample) -> "Rows":
         categories, names = _categories(sample), sample.covariates.names
-        if not 0 < len(names) <= _MOST_FEATURES:
-            raise DataError(f"A forest needs between 1 and {_MOST_FEATURES:,} columns in covariates=.")
+        require_features(len(names))
 
         def edges_of(feature: int) -> np.ndarray:
             labels = sample.covariates.levels.get(names[feature])
@@ -123,6 +122,11 @@ def _canonical_order(sample: Sample, ranks: np.ndarray) -> np.ndarray:
     causes = [part.values for part in (sample.treatment, *sample.instruments) if part is not None]
     clusters = [] if sample.clusters is None else [sample.clusters]
     return np.lexsort([*clusters, sample.weights, sample.outcome, *causes, key, sample.weights == 0])
+
+
+def require_features(count: int) -> None:
+    if not 0 < count <= _MOST_FEATURES:
+        raise DataError(f"A forest needs between 1 and {_MOST_FEATURES:,} columns in covariates=.")
 
 
 def _categories(sample: Sample) -> Categories:

@@ -44,7 +44,8 @@ class LocalRegression:
     @property
     def columns(self) -> np.ndarray:
         """What the rule reads."""
-        outcomes, treatments, instruments = self._standardised
+        # Around zero float32 keeps rounding errors, which would split a node whose rows all have the median.
+        outcomes, treatments, instruments = (part * (np.abs(part) > 1e-12) for part in self._standardised)
         if self.outputs > 1:
             return np.c_[self.weights, outcomes, treatments]
         causes = np.c_[treatments, instruments] if self.treated else np.ones((len(outcomes), 2))

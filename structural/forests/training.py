@@ -13,7 +13,7 @@ from structural.forests.averaging import Averager
 from structural.forests.fits import ForestFit, require_determined
 from structural.forests.grove import Grove, Query, router
 from structural.forests.growing import LEAF
-from structural.forests.ranks import Rows
+from structural.forests.ranks import Rows, require_features
 from structural.forests.regression import LocalRegression
 from structural.forests.rules import Rule
 from structural.forests.settings import Forest, stream
@@ -21,6 +21,7 @@ from structural.forests.trend import linear_trend
 from structural.forests.tuning import Tuner
 from structural.results.result import Finding
 from structural.tables import logs
+from structural.tables.columns import column_names
 from structural.tables.frames import as_frame
 from structural.tables.sample import Sample, read_sample
 from structural.tables.treatment import Treatment
@@ -55,7 +56,9 @@ class Training:
         **roles: Any,
     ) -> "Training":
         require_count("seed", seed, 0)
-        frame, roles = as_frame(data), roles | {"covariates": covariates, "cluster": cluster, "weight": weight}
+        frame, roles = as_frame(data), roles | {"cluster": cluster, "weight": weight}
+        roles["covariates"] = column_names(frame, covariates, "covariates")
+        require_features(len(roles["covariates"]))
         sample = read_sample(frame, outcome=outcome, missing="keep", **roles)
         if sample.treatment is not None and logs.is_bandit_log(frame):
             raise DataError(

@@ -11,6 +11,7 @@ from numpyro.distributions import Unit
 from structural.errors import DataError, require_count
 from structural.inference.program import Program
 from structural.numerics.batches import map_draws
+from structural.numerics.memory import require_memory
 from structural.results.checks import PredictiveCheck
 
 _STATISTICS: dict[str, Any] = {"mean": np.mean, "sd": np.std, "min": np.min, "max": np.max}
@@ -27,6 +28,7 @@ def as_key(words: Any) -> Any:
 def prior_draws(program: Program, data: Any, draws: int, seed: int) -> dict[str, np.ndarray]:
     """Every latent and deterministic site, drawn from the priors."""
     require_count("draws", draws, 2)
+    require_memory(2.0 * draws * (program.size + 1), f"{draws:,} draws from the priors", "Ask for fewer draws.")
     return map_draws(_from_prior, program, random_keys(draws, seed), data)
 
 

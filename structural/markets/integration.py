@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from structural.errors import require_count
+from structural.errors import DataError, require_count
 from structural.numerics.memory import require_memory
 from structural.numerics.quadrature import gauss_hermite
 from structural.numerics.quasi_random import sobol_normals
 from structural.storable import storable
+
+# Somewhat beyond this, the Gauss-Hermite weights overflow.
+_MOST_POINTS = 300
 
 
 @storable
@@ -20,6 +23,8 @@ class Quadrature:
 
     def __post_init__(self) -> None:
         require_count("points", self.points, 2)
+        if self.points > _MOST_POINTS:
+            raise DataError(f"points= is {self.points:,}; the limit is {_MOST_POINTS}. For more, use QuasiRandom.")
 
     def expand(self, weights: np.ndarray, dimensions: int) -> tuple[np.ndarray, np.ndarray]:
         """Each of `weights[market, agent]` as several consumers in a row: their weights, and nodes by dimension."""
@@ -30,7 +35,11 @@ class Quadrature:
 
     def finer(self, dimensions: int, agents: int) -> "Integration":
         points = 2 * self.points + 1 if dimensions < 3 else self.points + (self.points + 1) // 2
-        return Quadrature(points) if dimensions < 4 else QuasiRandom(4 * agents * self.points**dimensions)
+        return (
+            Quadrature(points)
+            if dimensions < 4 and points <= _MOST_POINTS
+            else QuasiRandom(4 * agents * self.points**dimensions)
+        )
 
 
 @storable

@@ -1,14 +1,18 @@
 """A small network over numbers and embedded labels, in NumPy for prediction and in JAX for training."""
 
+import itertools
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from structural.numerics.memory import require_memory
 from structural.storable import storable
 
 _WIDEST_EMBEDDING, _CLIP = 8, 6.0
+# As float64 numbers for each weight: several networks, each with its gradient, its optimiser and its best so far.
+_COPIES = 16
 
 Weights = dict[str, list[Any]]
 
@@ -40,6 +44,8 @@ class Encoder:
     def initial_weights(self, hidden: tuple[int, ...], outputs: int, generator: np.random.Generator) -> Weights:
         embeddings = [0.1 * generator.standard_normal((n, min(n, _WIDEST_EMBEDDING))) for n in self.levels if n]
         sizes = [self.levels.count(0) + sum(table.shape[1] for table in embeddings), *hidden, outputs]
+        count = sum(rows * columns for rows, columns in itertools.pairwise(sizes))
+        require_memory(_COPIES * count, f"A network of {count:,} weights", "Use narrower layers in hidden=.")
         gains = [1.0] * len(hidden) + [0.01]
         matrices = [
             gain * generator.standard_normal((rows, columns)) / np.sqrt(max(rows, 1))

@@ -117,6 +117,7 @@ class SieveIV:
         pairs = np.argwhere(
             np.array([len(product) for product in polynomials.factors])[:, None] + powers <= self.degree
         )
+        require_memory(6.0 * rows * len(pairs), f"A curve of {len(pairs):,} terms", "Lower degree=.")
         functions = polynomials(sample.features)
         terms = products(functions, basis(dose.values), pairs)
         shifters, levels = instrument_features(sample)

@@ -10,6 +10,7 @@ from structural.causal.synthetic import inference
 from structural.causal.synthetic.case import Case, Imputer
 from structural.causal.synthetic.estimate import SyntheticEstimate
 from structural.errors import require_count, require_one_of
+from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 
 _SHORT = 5
@@ -24,6 +25,7 @@ _ASSUMPTIONS = (
 def check_options(wanted: str, kinds: tuple[str, ...], replications: int, seed: int) -> None:
     require_one_of("inference", wanted, ("auto", "placebo", *kinds))
     require_count("replications", replications, _RANKS_FOR_95)
+    require_memory(100.0 * replications, f"{replications:,} replications", "Ask for fewer.")
     require_count("seed", seed, 0)
 
 
