@@ -12,7 +12,9 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+import pyarrow
 
 from structural.errors import DataError, listing, require_one_of
 from structural.tables.frames import as_frame, column_name, position
@@ -23,6 +25,8 @@ _NUMBER = {
     ".": r"[-+]?(\d+\.?\d*|\.\d+|[1-9]\d{0,2}([,' ]\d{3})+(\.\d*)?)(e[-+]?\d+)?",
     ",": r"[-+]?(\d+,?\d*|,\d+|[1-9]\d{0,2}([.' ]\d{3})+(,\d*)?)(e[-+]?\d+)?",
 }
+# As a program writes numbers: nothing to clean, and no code.
+_PLAIN = r"-?(0|[1-9]\d{0,14})(\.\d+)?(e[-+]?\d+)?"
 
 
 def read_table(
@@ -184,15 +188,19 @@ def _typed(
 ) -> pd.DataFrame:
     """Turn each column whose values are all numbers into numbers; leave the rest as text."""
     kept = {column_name(table, name, "codes=") for name in ([codes] if isinstance(codes, str) else codes)}
-    cleaned, readings = {}, {}
+    cleaned, readings, plain = {}, {}, set()
     for name, column in table.items():
+        if name not in kept and decimal != "," and _all_match(column, _PLAIN):
+            plain.add(name)
+            cleaned[name], readings[name] = column, ["."] + [","] * (not decimal and _all_match(column, _NUMBER[","]))
+            continue
         text = column.str.lower().str.replace("[\xa0\u202f]", " ", regex=True).str.replace("\u2212", "-")
         cleaned[name] = text.where(~text.isin(MISSING))
         present = cleaned[name].dropna()
         # A leading zero marks a code such as 007, which must stay apart from 7.
         is_code = name in kept or present.str.fullmatch(r"0\d+|\d{16,}").any()
         marks = [] if is_code else [decimal] if decimal else list(_NUMBER)
-        readings[name] = [mark for mark in marks if present.str.fullmatch(_NUMBER[mark]).all()]
+        readings[name] = [mark for mark in marks if _all_match(present, _NUMBER[mark])]
     settled = {marks[0] for marks in readings.values() if len(marks) == 1}
 
     typed = {}
@@ -212,13 +220,28 @@ def _typed(
                     f"Column {name!r} holds values such as {marked.iloc[0]!r} (row {marked.index[0]}), where the "
                     "mark could separate decimals or thousands. Say which with decimal='.' or decimal=','."
                 )
-        text = text.str.replace("[' ,]" if mark == "." else "[' .]", "", regex=True).str.replace(",", ".")
-        whole = text.str.fullmatch(r"-?\d+").all() and not text.isna().any()
-        typed[name] = text if _differ_by_zeros(text) else text.astype("int64" if whole else "float64")
+        if name not in plain or mark == ",":
+            text = text.str.replace("[' ,]" if mark == "." else "[' .]", "", regex=True).str.replace(",", ".")
+        typed[name] = _numbers(text)
     return pd.DataFrame(typed)
+
+
+def _all_match(text: pd.Series, pattern: str) -> bool:
+    """Most columns that fail do so in their first rows."""
+    return bool(text.head(100).str.fullmatch(pattern).all() and text.str.fullmatch(pattern).all())
+
+
+def _numbers(text: pd.Series) -> pd.Series:
+    kind = "int64" if _all_match(text, r"-?\d+") and not text.isna().any() else "float64"
+    if kind == "float64" and _differ_by_zeros(text):
+        return text
+    # Arrow parses a whole column at once, where NumPy would take a Python string at a time.
+    return pd.Series(np.array(pyarrow.array(text).cast(kind)), text.index)
 
 
 def _differ_by_zeros(text: pd.Series) -> bool:
     """Whether it holds both 1.1 and 1.10, say. As text, they stay two labels and still serve as one number."""
+    if not text[text.str.endswith("0")].str.fullmatch(r"\d+\.\d+").any():
+        return False
     spellings = text.dropna().drop_duplicates()
     return bool(spellings[spellings.str.fullmatch(r"\d+\.\d+")].str.rstrip("0").duplicated().any())
