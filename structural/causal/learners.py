@@ -1,14 +1,14 @@
 """Predictions of one column from the covariates, each made without the row's own data."""
 
 import inspect
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import expit, logit
 
+from structural.causal.expansion import Expansion
 from structural.causal.labels import for_learning, with_label_means, without_labels
 from structural.errors import DataError, listing, require_one_of, show
 from structural.forests.training import out_of_bag_means
@@ -18,13 +18,33 @@ from structural.results.result import Finding
 from structural.scores import require_variation
 from structural.tables.sample import Sample, Treatment
 
-LEARNERS = ("auto", "forest", "lasso", "linear", "logit")
-_BENT, _CROSSED, _KNOTS = 20, 10, (0.2, 0.4, 0.6, 0.8)
-_FOREST_TREES, _CORRECTING_TREES, _ROWS_FOR_TREES = 500, 100, 100
+
+class _Recipe(NamedTuple):
+    """A regression, and then a forest of what it leaves if there are `rows_for_trees`.
+
+    Attributes:
+        regresses: Whether the regression takes the covariates, or only a hint.
+        expands: Whether splines and products join the covariates.
+    """
+
+    regresses: bool = True
+    expands: bool = False
+    lasso: bool = False
+    trees: int = 0
+    rows_for_trees: int = 0
+
+
+_RECIPES = {
+    "auto": _Recipe(expands=True, lasso=True, trees=100, rows_for_trees=100),
+    "forest": _Recipe(regresses=False, expands=True, trees=500),
+    "lasso": _Recipe(lasso=True),
+    "linear": _Recipe(),
+    "logit": _Recipe(),
+}
+LEARNERS = tuple(_RECIPES)
 _NEVER = 1e-12
 _NO_VARIATION, _LITTLE_VARIATION = 0.002, 0.05
-_LASSOS = ("auto", "lasso")
-_SHRINKING = (*_LASSOS, "forest")
+_SHRINKING = tuple(name for name, recipe in _RECIPES.items() if recipe.lasso or recipe.trees)
 
 
 def require_learner(argument: str, learner: Any) -> None:
@@ -79,6 +99,10 @@ class CrossFitter:
         return indicator_matrix(self.sample)[0]
 
     @cached_property
+    def _expansion(self) -> Expansion:
+        return Expansion(self.matrix)
+
+    @cached_property
     def _learning_sample(self) -> Sample:
         return for_learning(self.sample)
 
@@ -96,20 +120,19 @@ class CrossFitter:
         binary = is_binary(learned)
         if not isinstance(learner, str):
             return self._with_estimator(learner, target, weights, binary)
-        if learner == "forest" and hint is None:
-            return self._forest(target, weights, _FOREST_TREES)
-        features = self.matrix[:, :0] if learner == "forest" else self._features(learner, target, weights)
-        features = features if hint is None else np.c_[features, hint]
-        if learner in ("linear", "logit") and features.shape[1] > len(learned) / 2:
+        recipe, hints = _RECIPES[learner], [] if hint is None else [hint]
+        if not recipe.regresses and not hints:
+            return self._forest(target, weights, recipe.trees)
+        features = self._features(recipe, target, weights, hints) if recipe.regresses else np.column_stack(hints)
+        if recipe.regresses and not recipe.lasso and features.shape[1] > len(learned) / 2:
             raise DataError(
                 f"{features.shape[1]:,} covariates are too many to fit to {len(learned):,} rows without a penalty. "
                 "Use learner='lasso' or 'auto'."
             )
-        fits = fit_folds(features, target, weights, self.folds, logistic=binary, lasso=learner in _LASSOS)
+        fits = fit_folds(features, target, weights, self.folds, logistic=binary, lasso=recipe.lasso)
         index = fits.held_out(features, self.folds)
-        if learner == "forest" or (learner == "auto" and len(learned) >= _ROWS_FOR_TREES):
-            trees = _FOREST_TREES if learner == "forest" else _CORRECTING_TREES
-            index = self._corrected(index, target, weights, binary, trees)
+        if recipe.trees and len(learned) >= recipe.rows_for_trees:
+            index = self._corrected(index, target, weights, binary, recipe.trees)
         return expit(index) if binary else index
 
     def residual(self, learner: Any, target: np.ndarray) -> np.ndarray:
@@ -146,13 +169,17 @@ class CrossFitter:
                     "have none to learn from. Merge or drop that arm."
                 )
 
-    def _features(self, learner: str, target: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        return _expanded(self.matrix, target, weights > 0) if learner in ("auto", "forest") else self.matrix
+    def _features(self, recipe: _Recipe, target: np.ndarray, weights: np.ndarray, last: list[np.ndarray]) -> np.ndarray:
+        """The covariates as the recipe takes them, and then the `last` columns."""
+        if recipe.expands:
+            return self._expansion.for_target(target, weights > 0, last)
+        return np.column_stack([self.matrix, *last]) if last else self.matrix
 
     def common_index(self, learner: str, target: np.ndarray, arms: Treatment) -> np.ndarray:
         """What the covariates do in all arms alike. A confounder too faint to be chosen in one arm may show here."""
-        features, weights = self._features(learner, target, self.sample.weights), self.sample.weights
-        columns = np.c_[features, arms.indicators[:, 1:]]
+        weights, indicators = self.sample.weights, list(arms.indicators.T[1:])
+        columns = self._features(_RECIPES[learner], target, weights, indicators)
+        features = columns[:, : columns.shape[1] - len(indicators)]
         fits = fit_folds(columns, target, weights, self.folds, logistic=is_binary(target), lasso=True)
         # Each fold's own intercept would give away the mean of the rows that it left out.
         slopes = fits.slopes[: features.shape[1]]
@@ -207,25 +234,3 @@ class CrossFitter:
         if not np.isfinite(predicted).all():
             raise DataError(f"{name} made predictions that are not finite. Check its settings.")
         return np.clip(predicted, 0, 1) if binary else predicted
-
-
-def _expanded(matrix: np.ndarray, target: np.ndarray, learned: np.ndarray) -> np.ndarray:
-    """The columns, with linear splines and pairwise products of those most related to the target."""
-    # Trimmed, so that a product of two outliers does not become a wild prediction.
-    trimmed = np.clip(matrix, *np.quantile(matrix, (0.002, 0.998), axis=0))
-    trimmed -= trimmed.mean(axis=0)
-    trimmed /= np.where((spread := trimmed.std(axis=0)) > 0, spread, np.inf)
-    centred = np.where(learned, target - target[learned].mean(), 0.0)
-    squares = trimmed**2
-    related = np.maximum(np.abs(centred @ trimmed), np.abs(centred @ squares) / np.maximum(squares.std(axis=0), 1.0))
-    ranked = np.argsort(-related, kind="stable")
-    columns = [trimmed[:, a] * trimmed[:, b] for a, b in itertools.combinations(ranked[:_CROSSED], 2)]
-    for place in ranked[:_BENT]:
-        column = trimmed[:, place]
-        if ((column > column.min()) & (column < column.max())).any():
-            knots = np.unique(np.quantile(column, _KNOTS))
-            columns += [
-                squares[:, place],
-                *(np.maximum((column - knot) * (1 if knot > 0 else -1), 0) for knot in knots),
-            ]
-    return np.column_stack([matrix, *columns])

@@ -53,7 +53,10 @@ class _State(NamedTuple):
 
 
 class _Problem:
-    """Standardised columns behind a column of ones, with the rows in order of fold."""
+    """Standardised columns behind a column of ones, with the rows in order of fold.
+
+    Each column is contiguous, so a pass over the few that a lasso has chosen reads no others.
+    """
 
     def __init__(
         self, features: np.ndarray, target: np.ndarray, weights: np.ndarray, folds: np.ndarray, logistic: bool
@@ -61,9 +64,9 @@ class _Problem:
         rows, count = np.flatnonzero(weights > 0), int(folds.max()) + 1
         rows = rows[np.argsort(folds[rows], kind="stable")]
         self.logistic, self.target, self.weights = logistic, target[rows, None], weights[rows]
-        self.x = np.ones((len(rows), features.shape[1] + 1))
+        self.x = np.ones((len(rows), features.shape[1] + 1), order="F")
         values, shares = self.x[:, 1:], self.weights / self.weights.sum()
-        values[:] = features[rows]
+        np.take(features.T, rows, axis=1, out=values.T, mode="clip")
         self.centre = shares @ values
         values -= self.centre
         spread = np.sqrt(np.einsum("i,ij,ij->j", shares, values, values))
@@ -75,7 +78,14 @@ class _Problem:
         self.totals = trained.sum(axis=0)
         self.shares = trained / self.totals
         self.working = np.arange(self.x.shape[1]) < (1 if self.x.shape[1] > _ALL_AT_ONCE else np.inf)
-        self._grams = np.zeros((count, 0, 0))
+        self._grams, self._held = np.zeros((count, 0, 0)), self.x[:, :0]
+
+    @property
+    def _chosen(self) -> np.ndarray:
+        """The working columns. Every other has a coefficient of zero."""
+        if self._held.shape[1] != self.working.sum():
+            self._held = self.x if self.working.all() else self.x.T[self.working].T
+        return self._held
 
     def null(self) -> _State:
         point, mean = np.zeros((self.x.shape[1], len(self.totals))), self.target[:, 0] @ self.shares
@@ -83,15 +93,14 @@ class _Problem:
         return self.at(point)
 
     def at(self, point: np.ndarray) -> _State:
-        index = self.x @ point
+        index = self._chosen @ point[self.working]
         mean, losses = (expit(index) if self.logistic else index), self._losses(index, self.target)
         pull = self.x.T @ (self.shares * (self.target - mean))
         return _State(point, mean, pull, np.einsum("ik,ik->k", self.shares, losses), self.weights @ losses[self.own])
 
     def held_out_loss(self, point: np.ndarray) -> float:
-        index = np.concatenate(
-            [block @ own for block, own in zip(np.split(self.x, self.bounds[1:-1]), point.T, strict=True)]
-        )
+        blocks = np.split(self._chosen, self.bounds[1:-1])
+        index = np.concatenate([block @ own for block, own in zip(blocks, point[self.working].T, strict=True)])
         return self.weights @ self._losses(index, self.target[:, 0])
 
     def _losses(self, index: np.ndarray, target: np.ndarray) -> np.ndarray:
@@ -128,7 +137,7 @@ class _Problem:
         if not self.logistic and self._grams.shape[1] == self.working.sum():
             return
         curvature = self.weights * ((state.mean * (1 - state.mean)).max(axis=1) + 1e-12 if self.logistic else 1.0)
-        scaled = (self.x if self.working.all() else self.x[:, self.working]) * np.sqrt(curvature)[:, None]
+        scaled = self._chosen * np.sqrt(curvature)[:, None]
         blocks = np.stack([block.T @ block for block in np.split(scaled, self.bounds[1:-1])])
         others = np.ones((1, 1)) if len(blocks) == 1 else 1 - np.eye(len(blocks))
         self._grams = np.tensordot(others / self.totals[:, None], blocks, 1)
