@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from structural import DataError, StructuralWarning, causal, datasets
+from structural.causal.panels import moments
 
 TABLE = datasets.simulate_rollout({3: 20, 5: 25, 0: 40}, 6, seed=1)
 NEVER = TABLE["first_treated"] == 0
@@ -243,3 +244,19 @@ def test_single_precision_dates_find_their_period():
 def test_doubtful_input_warns(table, message):
     with pytest.warns(StructuralWarning, match=message):
         did(table)
+
+
+@pytest.mark.parametrize("options", [{}, {"controls": "not_yet", "base_period": "varying"}, {"cluster": "pair"}])
+def test_rotating_large_adjusted_cohorts_is_exact(options, monkeypatch):
+    table = datasets.simulate_rollout({3: 4000, 4: 4000, 0: 12_000}, 4, seed=1)
+    table = table.assign(pair=table["unit"] // 2, y=1e-6 * table["y"]).sample(frac=0.97, random_state=0)
+    lengths = []
+    monkeypatch.setattr(moments, "root", lambda gram, root=moments.root: lengths.append(len(gram)) or root(gram))
+    quick = did(table, covariates=["x"], **options)
+    monkeypatch.setattr(moments, "_MOST_CELLS", 0)
+    slow = did(table, covariates=["x"], **options)
+    assert len(lengths) == 1
+    assert quick.pre_trend_p_value == pytest.approx(slow.pre_trend_p_value, rel=1e-9)
+    pd.testing.assert_frame_equal(quick.summary(), slow.summary(), rtol=1e-9, atol=1e-20)
+    for name, expected in slow.tables().items():
+        pd.testing.assert_frame_equal(quick.tables()[name], expected, rtol=1e-9, atol=1e-20)

@@ -92,7 +92,8 @@ class AdjustedComparison(Comparison):
                 "control. Leave out the covariates that tell them apart, drop those units, or extrapolate with "
                 "method='regression'."
             )
-        self.surprise = self.treated - weights * expit(index)
+        surprise = self.treated - weights * expit(index)
+        self.surprises = [self.basis * (surprise * (side > 0)) for side in (self.treated, self.controls)]
         self.reweighted = self.controls * odds * (self.mass / (self.controls @ odds))
         return True
 
@@ -102,9 +103,8 @@ class AdjustedComparison(Comparison):
         own, other = self.treated * (residuals - gain), self.reweighted * trend - self.matched * residuals
         if self.weighted:
             slope = np.linalg.solve(self.information, self.basis @ (self.reweighted * (residuals - trend)))
-            shift = (slope @ self.basis) * self.surprise
-            inside = shift * (self.treated > 0)
-            own, other = own - inside, other - (shift - inside)
+            own -= slope @ self.surprises[0]
+            other -= slope @ self.surprises[1]
         return gain - trend, own, other
 
 

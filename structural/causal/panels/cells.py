@@ -1,6 +1,6 @@
 """The effect on each cohort in each period (Callaway and Sant'Anna, 2021)."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from structural.causal.panels.adjustment import AdjustedComparison, Comparison, Notes
 from structural.causal.panels.adoption import Adoption
-from structural.causal.panels.moments import Moments
+from structural.causal.panels.moments import Moments, rotated
 from structural.causal.panels.periods import plain
 from structural.causal.panels.tallies import Tally
 
@@ -46,8 +46,11 @@ class Plan:
 
     def estimate(self, data: Adoption, cells: list[Cell], notes: Notes) -> Iterator[tuple[Cell, Tally, Counts]]:
         """Each cell that has treated units and controls in both of its periods, in enough clusters for an error."""
+        found: Iterable[tuple[Tally, Counts] | None]
         if (moments := Moments.of(data)) is None:
-            found = self._unit_by_unit(data, cells, notes)
+            found = rotated(self._unit_by_unit(data, cells, notes), len(cells)) or self._unit_by_unit(
+                data, cells, notes
+            )
         else:
             found = (moments.compare(c.cohort, c.period, c.base, self._first_control(data, c)) for c in cells)
         for cell, compared in zip(cells, found, strict=True):

@@ -1,9 +1,11 @@
-"""A shortcut for large cohorts in a balanced panel with no covariates or clusters.
+"""Shortcuts for large cohorts: an orthogonal change of basis turns the units into a few rows, and leaves every variance
+and covariance as it was.
 
-There each unit's influence on any effect is linear in its outcomes. An orthogonal change of basis then turns a cohort
-into as many rows as there are periods, and leaves every variance and covariance as it was.
+In a balanced panel with no covariates or clusters, each unit's influence on any effect is linear in its outcomes, so a
+cohort needs as many rows as there are periods. In any other, the influences are computed first and then rotated.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -14,6 +16,46 @@ from structural.causal.panels.adoption import Adoption
 from structural.causal.panels.tallies import ENOUGH, Tally
 from structural.numerics.linear import root
 from structural.numerics.satterthwaite import effective_count
+
+Compared = tuple[Tally, tuple[int, int]] | None
+
+_MOST_CELLS = 100
+# An average of cells can have a smaller effective count than any of them, so each needs a wide margin.
+_AMPLE = 10 * ENOUGH
+
+
+def rotated(cells: Iterable[Compared], count: int) -> list[Compared] | None:
+    """The cells' tallies in two rows for each cell. None if they are too many, or any needs its clusters one by one."""
+    if count > _MOST_CELLS:
+        return None
+    columns: list[np.ndarray] = []
+    found: list[Compared] = []
+    places, weights_at, nothing = [], 0, np.zeros(0)
+    for compared in cells:
+        if compared is not None:
+            tally, counts = compared
+            if min(sizes := tally.sizes) < _AMPLE:
+                return None
+            if not columns or not np.array_equal(columns[weights_at], tally.treated):
+                weights_at = len(columns)
+                columns.append(tally.treated)
+            places.append((len(columns), weights_at))
+            columns.append(tally.own + tally.other)
+            compared = Tally(tally.mass, tally.value, tally.inflation, *[nothing] * 4, known_sizes=sizes), counts
+        found.append(compared)
+    if columns:
+        rows = root(_gram(columns))
+        for (tally, _), (influence, weights) in zip(filter(None, found), places, strict=True):
+            tally.own, tally.treated = rows[influence], rows[weights]
+            tally.other = tally.matched = np.zeros(len(rows))
+    return found
+
+
+def _gram(columns: list[np.ndarray]) -> np.ndarray:
+    """A few thousand clusters at a time, which spares a second copy of them all."""
+    starts = range(0, len(columns[0]), 4096)
+    blocks = (np.array([column[start : start + 4096] for column in columns]) for start in starts)
+    return sum(block @ block.T for block in blocks)
 
 
 @dataclass(frozen=True, eq=False)
