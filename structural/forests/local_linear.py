@@ -69,13 +69,12 @@ class LocalLinear:
         self, around: Neighbourhood, base: np.ndarray, features: np.ndarray, point: np.ndarray, penalties: np.ndarray
     ) -> tuple[np.ndarray, ...]:
         """The design `(1, W) x (1, X - x)` and the outcome; then, by penalty, the inverse and the coefficients."""
-        distance, base, outcome = (
-            features[around.rows] - point,
-            base[around.rows],
-            self.regression.outcomes[around.rows, 0],
-        )
+        distance, base = features.take(around.rows, axis=0).T.copy(), base.take(around.rows, axis=0)
+        distance -= point[:, None]
         distance[np.isnan(distance)] = 0
-        design = np.hstack([base, *(column[:, None] * distance for column in base.T)])
+        # With a row for each term, every product runs along the neighbours.
+        design = np.vstack([base.T, distance, *(column * distance for column in base.T[1:].copy())]).T
+        outcome = self.regression.outcomes[:, 0][around.rows]
         weighted = design.T * around.weights
         gram = weighted @ design
         # Each slope is penalised in the units of the column that it multiplies, which is not penalised itself.

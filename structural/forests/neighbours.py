@@ -62,19 +62,23 @@ class Neighbours:
 
     def around(self, query: Query) -> Iterator[Neighbourhood]:
         grove, (members, starts, offsets) = self.grove, self._members
-        slot = np.zeros(len(grove.rows), np.int32)
+        slot, even = np.zeros(len(grove.rows), np.intp), np.ptp(self.weights) == 0
         for leaves in self._leaves(query, offsets):
-            first, sizes = starts[leaves], starts[leaves + 1] - starts[leaves]
+            first = starts.take(leaves)
+            sizes = starts.take(leaves + 1) - first
             ends = np.concatenate([[0], np.cumsum(sizes)])
             entry = np.arange(ends[-1])
-            rows = members[entry + np.repeat(first - ends[:-1], sizes)]
+            # NumPy would otherwise widen these positions again each time that they index an array.
+            rows = members.take(entry + np.repeat(first - ends[:-1], sizes)).astype(np.intp)
             # Numbering the distinct rows through a scratch table takes no sort, and no pass over all training rows.
             slot[rows] = entry
-            distinct = rows[slot[rows] == entry]
+            distinct = rows.take(np.flatnonzero(slot.take(rows) == entry))
             slot[distinct] = entry[: len(distinct)]
-            column, shares = slot[rows], self.weights[rows] * np.repeat(1 / np.maximum(sizes, 1), sizes)
+            column, shares = slot.take(rows), np.repeat(1 / np.maximum(sizes, 1), sizes)
+            if not even:
+                shares *= self.weights.take(rows)
             shares /= shares.sum() or 1.0
-            by_tree = sparse.csr_array((shares, column, ends.astype(np.int32)), (len(leaves), len(distinct)))
+            by_tree = sparse.csr_array((shares, column, ends), (len(leaves), len(distinct)))
             yield Neighbourhood(distinct, np.bincount(column, shares), by_tree)
 
     def _leaves(self, query: Query, offsets: np.ndarray) -> Iterator[np.ndarray]:
@@ -85,7 +89,7 @@ class Neighbours:
             for trees, offset in zip(grove.stands, offsets[:-1].tolist(), strict=True):
                 leaves = np.asarray(grove.leaves(grove.stand(trees), block))[: len(trees), : block.count]
                 found.append(np.where(leaves > 0, leaves + offset, 0))
-            for leaves in np.concatenate(found).T:
+            for leaves in np.ascontiguousarray(np.concatenate(found).T):
                 yield leaves[leaves > 0]
 
     @in_float64

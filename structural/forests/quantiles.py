@@ -64,8 +64,8 @@ class QuantileFit(ForestFit):
 
             estimate = quantile(levels)
             # Counting ties as half keeps the error positive when the quantile is the largest of a discrete outcome.
-            below = (np.sign(estimate - outcomes[:, None]) + 1) / 2
-            error = around.std_error(below - around.weights @ below)
+            signs = np.sign(estimate[:, None] - outcomes)
+            error = around.std_error((signs - (signs @ around.weights)[:, None]).T / 2)
             lower, upper = quantile(levels - reach[:, None] * error), quantile(levels + reach[:, None] * error)
             return np.stack([estimate, (upper[1] - lower[1]) / (2 * reach[1]), lower[0], upper[0]])
 
