@@ -1,7 +1,7 @@
 """How often the nested factorization's intervals cover a simulated truth, and how SVI's compare with NUTS's.
 
-python benchmarks/shopping_coverage.py truth [DATA_SETS]
-python benchmarks/shopping_coverage.py thin [DATA_SETS]
+python benchmarks/shopping_coverage.py truth ordinary|busy|short|thin [DATA_SETS]
+python benchmarks/shopping_coverage.py replay [DATA_SETS]
 python benchmarks/shopping_coverage.py nuts
 """
 
@@ -15,64 +15,80 @@ import pandas as pd
 
 from structural import StructuralWarning, datasets, shopping
 from structural import counterfactual as cf
-from structural.counterfactual.coupon_sources import Offer, source_of
+from structural.counterfactual.coupon_sources import Offer
+from structural.counterfactual.coupons import source_of
 from structural.counterfactual.replay import replay
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from shopping_helpers import true_coupon_gains, true_own_elasticities
 
-
-def one_data_set(seed: int) -> pd.DataFrame:
-    data, truth = datasets.simulate_shopping(500, 6, 5, 30, trips=40, truth=True, seed=seed)
-    model = shopping.NestedFactorization(controls=["mailer"], demographics=["income"])
-    fit = model.fit(data, seed=seed, progress=False)
-    plan = cf.target_coupons(fit, 0, 0.3, 0.3, cost=0.5, cross_check=False, draws=100)
-    gain = true_coupon_gains(data, truth, 0, 0.3, 0.5)[plan.recipients].sum()
-    parts = {
-        "elasticity": fit.own_elasticities().summary().assign(truth=true_own_elasticities(data, truth)),
-        "lambda": fit.summary().filter(like="lambda", axis=0).assign(truth=truth.nesting),
-        "coupon gain": plan.summary().loc[[("model", "individual", "own_profit")]].assign(truth=gain),
-        "replayed gain": pd.DataFrame([replayed(fit, truth, place) for place in range(5)]).dropna(),
-    }
-    return pd.concat({name: part.reset_index(drop=True) for name, part in parts.items()})
+# Users, categories, items in each and periods; trips per user; the purchase rate; and items that get a coupon.
+DESIGNS = {
+    "ordinary": ((500, 6, 5, 30), 40, 0.3, 2),
+    "busy": ((300, 2, 4, 25), 20, 0.85, 4),
+    "short": ((1500, 5, 6, 12), 8, 0.12, 3),
+    "thin": ((6000, 10, 20, 52), 30, 0.03, 0),
+}
+FIRST_SEED = 100
 
 
-def replayed(fit: shopping.ShoppingFit, truth: Any, place: int) -> dict[str, float]:
-    """For the best 30% of users by their true gains, a list that has not seen these trips."""
-    gains, source = true_coupon_gains(fit.data, truth, place, 0.3, 0.5), source_of(fit, place, None, False)
-    offer, best = Offer(place, 0.3, np.full(5, 0.5)), gains > np.quantile(gains, 0.7)
-    history = source.history(fit.data, offer)
-    found = replay(history, offer, best[None] * 1.0, history.trips.sum(), 400, 0)
-    draws = np.full(2, np.nan) if found is None else found[0][:, 0, 0]
-    columns = (draws.mean(), draws.std(), *np.quantile(draws, [0.025, 0.975]), gains[best].sum())
+def simulated(design: str, seed: int) -> Any:
+    sizes, trips, rate, _ = DESIGNS[design]
+    return datasets.simulate_shopping(*sizes, trips=trips, purchase_rate=rate, truth=True, seed=FIRST_SEED + seed)
+
+
+def row(draws: np.ndarray, truth: float) -> dict[str, float]:
+    columns = (draws.mean(), draws.std(), *np.quantile(draws, [0.025, 0.975]), truth)
     return dict(zip(("estimate", "std_error", "lower", "upper", "truth"), columns, strict=True))
 
 
-def one_thin_data_set(seed: int) -> pd.DataFrame:
-    data, truth = datasets.simulate_shopping(6000, 10, 20, 52, purchase_rate=0.03, truth=True, seed=seed)
-    fit = shopping.NestedFactorization(controls=["mailer"]).fit(data, progress=False)
-    rows, own = fit.summary(), fit.own_elasticities("c0", draws=100).summary()
+def one_data_set(design: str, seed: int) -> pd.DataFrame:
+    """The elasticities are those of the first two categories."""
+    data, truth = simulated(design, seed)
+    fit = shopping.NestedFactorization(controls=["mailer"]).fit(data, seed=seed, progress=False)
+    rows, own = fit.summary(), fit.own_elasticities(["c0", "c1"], draws=100).summary()
+    tastes = fit.aisle(fit.sampler(100, 0), fit.inputs(None), 0).tastes(np.arange(len(data.panel.users)))
+    spread = np.log(tastes.sensitivity[:, 0]).std(axis=1)
+    gains = []
+    for item in range(DESIGNS[design][-1]):
+        plan = cf.target_coupons(fit, item, 0.3, 0.3, cost=0.5, cross_check=False, draws=200, progress=False)
+        true = true_coupon_gains(data, truth, item, 0.3, 0.5)[plan.recipients].sum()
+        gains.append(row(plan.gains["model"][:, -1, 0], true))
     parts = {
-        "elasticity": own.assign(truth=true_own_elasticities(data, truth, [0])),
+        "elasticity": own.assign(truth=true_own_elasticities(data, truth, [0, 1])),
         "lambda": rows.filter(like="lambda", axis=0).assign(truth=truth.nesting),
         "mailer": rows.loc[["mailer"]].assign(truth=truth.mailer),
+        "spread of sensitivity": pd.DataFrame([row(spread, np.log(truth.sensitivity[0]).std())]),
+        "coupon gain": pd.DataFrame(gains),
     }
-    return pd.concat({name: part.reset_index(drop=True) for name, part in parts.items()})
+    return pd.concat({name: part.reset_index(drop=True) for name, part in parts.items() if len(part)})
 
 
-def truth(data_sets: str = "20") -> None:
-    report(pd.concat([one_data_set(seed) for seed in range(int(data_sets))]))
+def truth(design: str = "ordinary", data_sets: str = "12") -> None:
+    report(pd.concat([one_data_set(design, seed) for seed in range(int(data_sets))]))
 
 
-def thin(data_sets: str = "8") -> None:
-    report(pd.concat([one_thin_data_set(seed) for seed in range(1, int(data_sets) + 1)]))
+def replays(data_sets: str = "60") -> None:
+    """For the best 30% of users by their true gains, a list that has not seen these trips."""
+    rows, fit = [], None
+    for seed in range(int(data_sets)):
+        data, truth = simulated("ordinary", seed)
+        # A replay asks a fit only for its labels and the names of its controls.
+        fit = fit or shopping.NestedFactorization(controls=["mailer"]).fit(data, progress=False)
+        for place in range(5):
+            gains, offer = true_coupon_gains(data, truth, place, 0.3, 0.5), Offer(place, 0.3, np.full(5, 0.5))
+            history, best = source_of(fit, place, None, False).history(data, offer), gains > np.quantile(gains, 0.7)
+            found = replay(history, offer, best[None] * 1.0, history.trips.sum(), 400, 0)
+            rows += [] if isinstance(found, str) else [row(found.gains[:, 0, 0], gains[best].sum())]
+    report(pd.concat({"replayed gain": pd.DataFrame(rows)}))
 
 
 def report(rows: pd.DataFrame) -> None:
     rows["covered"] = rows["truth"].between(rows["lower"], rows["upper"])
     rows["z"] = (rows["estimate"] - rows["truth"]) / rows["std_error"]
     groups = rows.groupby(level=0)
-    print(groups[["estimate", "truth", "covered", "z"]].mean().assign(z_spread=groups["z"].std(), count=groups.size()))
+    means = groups[["estimate", "truth", "std_error", "covered", "z"]].mean()
+    print(means.assign(z_spread=groups["z"].std(), count=groups.size()).round(3).to_string())
 
 
 def nuts() -> None:
@@ -82,7 +98,7 @@ def nuts() -> None:
     tables = {name: pd.concat([fit.own_elasticities(draws=500).summary(), fit.summary()]) for name, fit in fits.items()}
     table = pd.concat({name: rows[["estimate", "std_error"]] for name, rows in tables.items()}, axis=1)
     table["width", "ratio"] = table["svi", "std_error"] / table["nuts", "std_error"]
-    print(table.round(3), fits["nuts"].diagnostics(), sep="\n")
+    print(table.round(3).to_string(), fits["nuts"].diagnostics(), sep="\n")
     print(
         "Median width of SVI's intervals for elasticities over NUTS's:",
         np.median(table["width", "ratio"].iloc[:6]).round(2),
@@ -91,4 +107,4 @@ def nuts() -> None:
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", StructuralWarning)
-    {"truth": truth, "thin": thin, "nuts": nuts}[sys.argv[1] if sys.argv[1:] else "truth"](*sys.argv[2:])
+    {"truth": truth, "replay": replays, "nuts": nuts}[sys.argv[1] if sys.argv[1:] else "truth"](*sys.argv[2:])

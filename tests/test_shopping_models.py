@@ -11,7 +11,8 @@ from shopping_helpers import true_coupon_gains, true_own_elasticities, true_sale
 import structural
 from structural import DataError, StructuralWarning, datasets, shopping
 from structural import counterfactual as cf
-from structural.counterfactual.coupon_sources import Offer, source_of
+from structural.counterfactual.coupon_sources import Offer
+from structural.counterfactual.coupons import source_of
 from structural.counterfactual.replay import replay
 from structural.numerics import threads
 
@@ -48,11 +49,18 @@ def test_elasticities_have_the_right_signs_and_users_differ_as_they_should(fit, 
     assert by_user[0].corr(pd.Series(-world[2].sensitivity[0]), method="spearman") > 0.5
 
 
-def test_a_seed_repeats_on_any_number_of_threads(fit, world, monkeypatch):
+def test_the_spread_of_sensitivity_is_recovered_with_its_uncertainty(fit, world):
+    tastes = fit.aisle(fit.sampler(100, 0), fit.inputs(None), 0).tastes(np.arange(400))
+    spread, true = np.log(tastes.sensitivity).std(axis=2).mean(axis=1), np.log(world[2].sensitivity[0]).std()
+    assert abs(spread.mean() - true) < 2.5 * spread.std() < 0.25 * true
+
+
+def test_a_seed_repeats_in_any_row_order_and_currency_on_any_number_of_threads(fit, world, monkeypatch):
     monkeypatch.setattr(threads, "_pool", lambda _: threads.ThreadPoolExecutor(1))
     data = world[0]
+    prices = data.prices.assign(price=128 * data.prices["price"])
     shuffled = shopping.ShoppingData(
-        *(table.iloc[::-1] for table in (data.trips, data.purchases, data.prices, data.items, data.users))
+        *(table.iloc[::-1] for table in (data.trips, data.purchases, prices, data.items, data.users))
     )
     assert MODEL.fit(shuffled, seed=0).summary().equals(fit.summary())
 
@@ -174,11 +182,22 @@ def test_the_replay_leaves_out_what_the_advertising_of_deals_did(fit):
     offer, true = Offer(0, 0.3, np.full(4, 0.5)), true_coupon_gains(data, truth, 0, 0.3, 0.5)
     history, best = source_of(fit, 0, None, False).history(data, offer), true > np.quantile(true, 0.7)
     gains, naive = (
-        replay(seen, offer, best[None] * 1.0, history.trips.sum(), 200, 0)[0][:, 0, 0]
+        replay(seen, offer, best[None] * 1.0, history.trips.sum(), 200, 0).gains[:, 0, 0]
         for seen in (history, history._replace(controls=history.controls[:, :0]))
     )
     assert abs(gains.mean() - true[best].sum()) < 2.5 * gains.std() < 0.5 * true[best].sum()
     assert naive.mean() > 1.4 * true[best].sum()
+
+
+def test_a_replay_on_few_trips_is_wide_or_says_why_there_is_none(fit, world):
+    offer, source = Offer(0, 0.3, np.full(4, 0.5)), source_of(fit, 0, None, False)
+    history = source.history(world[1], offer)
+    lists = np.arange(400) < np.array([[0], [8], [400]])
+    gains = replay(history, offer, lists * 1.0, 1.0, 100, 0).gains[..., 0]
+    assert np.isfinite(gains).all() and not gains[:, 0].any()
+    assert gains[:, 1].std() / 8 > 2 * gains[:, 2].std() / 400
+    assert "fewer than 3" in replay(history._replace(bought=0 * history.bought), offer, lists, 1.0, 100, 0)
+    assert "promotions" in replay(history._replace(controls=np.log(history.price)[:, None]), offer, lists, 1.0, 100, 0)
 
 
 def test_tuning_fits_linear_prices_and_poisson_controls(world):

@@ -5,18 +5,21 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 from numpyro import handlers
+from scipy import stats
 from scipy.linalg import block_diag
 from scipy.optimize import brentq
 from scipy.special import expit, softmax
 
 from structural import datasets, shopping
 from structural.inference import Settings
-from structural.inference.rowwise import user_blocks
-from structural.shopping import category_stage, corrections, item_stage, timing
+from structural.inference.rowwise import Normal, user_blocks
+from structural.numerics.precision import in_float64
+from structural.shopping import category_stage, corrections, item_stage, nudges, timing
 from structural.shopping.blocks import Shelves
-from structural.shopping.posterior import Draws, Posterior, Sampler
+from structural.shopping.posterior import Draws, Pooled, Posterior, Sampler
 from structural.shopping.program import shopping_model
 from structural.shopping.residuals import Residuals
 from structural.shopping.tastes import Aisle
@@ -141,6 +144,38 @@ def test_pooled_coefficients_are_drawn_from_the_joint_normal_posterior():
     draws = corrections.coefficient_noise(information, shifts, scales, common, rng).reshape(len(shifts), -1)
     np.testing.assert_allclose(draws.mean(axis=0), -covariance @ (information[:, 1:, 0] * shifts[0, :, None]).ravel())
     np.testing.assert_allclose(np.cov(draws.T), covariance, atol=0.02 * covariance.max())
+
+
+def test_a_nudged_draw_has_the_correlation_and_skew_that_the_guide_lacks():
+    """The posterior is `exp(-x**2 / 2 - y**2 / 2 + 0.15 * x * y + 0.08 * x * (y**2 - 1))`, and its guide standard."""
+    first, fresh = np.random.default_rng(0).standard_normal((2, 2, 400_000))
+    x, y = first
+    slope = np.stack([0.15 * y + 0.08 * (y**2 - 1), 0.15 * x + 0.16 * x * y])
+    nudge = nudges.row_nudge(Normal(0.0, 0.0), first, slope)
+    nudged = np.asarray(nudges.KEPT * first + np.sqrt(1 - nudges.KEPT**2) * fresh + nudge)
+    grid = np.meshgrid(*[np.linspace(-5, 5, 201)] * 2)
+
+    def moments(x, y):
+        return np.stack([x * y, x * (y**2 - 1)]).reshape(2, -1)
+
+    weights = softmax(np.array([0.15, 0.08]) @ moments(*grid) - (grid[0] ** 2 + grid[1] ** 2).ravel() / 2)
+    np.testing.assert_allclose(moments(*nudged).mean(axis=1), moments(*grid) @ weights, rtol=0.3)
+
+
+def test_the_spread_of_sensitivity_has_the_exact_posterior_of_a_normal_model():
+    rng, prior, information = np.random.default_rng(0), dist.HalfNormal(0.5), 1.5
+    seen, scales = rng.normal(0, np.sqrt(0.4**2 + 1 / information), 300), np.exp(np.linspace(-6, 1, 4000))
+    exact = stats.norm.logpdf(seen[:, None], 0, np.sqrt(scales**2 + 1 / information)).sum(axis=0)
+    exact = softmax(exact + stats.halfnorm.logpdf(scales, scale=0.5) + np.log(scales))
+
+    def guides(scale):
+        variance = 1 / (scale**-2 + information)
+        return Pooled((variance * information * seen)[:, None], np.full((300, 1), np.sqrt(variance)), scale)
+
+    fitted, levels = guides(scales[exact.argmax()]), [0.025, 0.5, 0.975]
+    drawn = in_float64(corrections.spread_draws)(fitted, prior, 4000, rng)[0]
+    np.testing.assert_allclose(np.quantile(drawn, levels), np.interp(levels, exact.cumsum(), scales), atol=0.015)
+    np.testing.assert_allclose(fitted.under(0.2, ...), guides(0.2).under(0.2, ...))
 
 
 def category_slopes(problem, values, occasions):

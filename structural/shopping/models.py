@@ -13,6 +13,7 @@ from structural.distributed.checkpoints import resumable
 from structural.errors import DataError, listing, require_count, require_one_of
 from structural.inference.fits import posterior_findings
 from structural.inference.settings import Settings
+from structural.numerics.memory import require_memory
 from structural.numerics.precision import in_float64
 from structural.results.result import Finding
 from structural.shopping import reports
@@ -119,6 +120,9 @@ class NestedFactorization:
         if NO_CATEGORIES in require_shopping_data(data, "fit()").notes:
             raise DataError("The items have no category. Give items= a column 'category', or fit Shopper instead.")
         design = Design.bind(data, self.controls, self.demographics, self.log_price)
+        rows = len(data.panel.users) + len(data.panel.items)
+        factors = self.factors + self.price_factors + self.category_factors
+        require_memory(8.0 * rows * factors, f"{factors:,} factors of {rows:,} users and items", "Use fewer factors.")
         # Powers of two, so that similar data share a compiled program.
         units = (2.0 ** np.round(-np.log2(design.controls.spread))).tolist()
         structure = Structure(
