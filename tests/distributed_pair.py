@@ -86,6 +86,17 @@ def add_up(value, pause=0):
     return collective(parts=("data",))(add)(value)
 
 
+def specified(model, part):
+    """As far as a choice model's fit goes before it compiles anything."""
+    from structural.choice.parts import joined
+    from structural.distributed.calls import collective
+
+    def specify(data):
+        return model.specify(joined(data)[0])
+
+    return collective(parts=("data",))(specify)(part)
+
+
 def counting(name, call):
     """The result, and how many items each call of a module's `map_threads` was given in this process."""
     module, counts = sys.modules.get(name) or __import__(name, fromlist=["map_threads"]), []

@@ -12,7 +12,7 @@ import pandas as pd
 import psutil
 import pytest
 from conftest import MIXED, long_data, problems_allowed
-from distributed_pair import Pair, add_up, alone, counting, killed_in_stage, nodes_of
+from distributed_pair import Pair, add_up, alone, counting, killed_in_stage, nodes_of, specified
 
 import structural
 from structural import DataError, causal, choice, datasets, forests
@@ -84,6 +84,25 @@ def mixed_parts(pair, mixed_data):
     return in_parts(pair, MIXED.fit, [mixed_data.of_cases(first), mixed_data.of_cases(~first)], "mle", simulations=200)
 
 
+def test_parts_are_bound_to_the_items_and_categories_of_the_whole(pair, awkward):
+    def data(table):
+        band = pd.cut(table["income"], [-9, 2, 10, 20], labels=["low", "high", "none"])
+        return long_data(table[table["item"] != "d"].assign(band=band), outside="away")
+
+    model = choice.Logit("price:C(store) + price:band | region")
+    expected = model.specify(data(awkward[0]))
+    assert pair.results(*(partial(specified, model, data(part)) for part in awkward[1])) == [expected] * 2
+
+
+def test_wide_files_whose_row_numbers_restart_are_parts_unless_they_are_copies(pair):
+    table = datasets.load("yogurt")
+    wide = partial(choice.ChoiceData.from_wide, chosen="choice", price="price")
+    parts = [wide(rows.reset_index(drop=True)) for rows in (table[:1000], table[1000:], table, table[::-1])]
+    calls = [partial(specified, choice.Logit("price"), part) for part in parts]
+    assert pair.results(*calls[:2]) == [choice.Logit("price").specify(parts[2])] * 2
+    assert_refused(pair, "the same rows", *calls[2:])
+
+
 def test_a_mixed_logit_keeps_each_users_simulations(mixed_parts, mixed_fit):
     assert_same_fit(mixed_parts, mixed_fit)
     np.testing.assert_allclose(mixed_parts[0].simulation_error(), mixed_fit.simulation_error(), rtol=1e-4)
@@ -117,7 +136,10 @@ def test_minibatches_of_each_parts_users_agree_with_those_of_all(pair, tmp_path)
     fit = partial(structural.fit, models.by_user, method="svi", batch_size=30, user="user", draws=250)
     parts = cut(VISITS, VISITS["user"] % 3 == 0)
     found, expected = (own.summary() for own in (in_parts(pair, fit, parts, checkpoint=tmp_path / "a")[1], fit(VISITS)))
-    assert (np.abs(found["estimate"] - expected["estimate"]) < 0.15 * expected["std_error"]).all()
+    # Two seeds in one process differ by about 0.07 standard errors in the typical user's mean.
+    gaps = np.abs(found["estimate"] - expected["estimate"]) / expected["std_error"]
+    assert gaps[:2].max() < 0.05
+    assert np.sqrt(np.mean(gaps**2)) < 0.1
     np.testing.assert_allclose(found["std_error"][:2], expected["std_error"][:2], rtol=0.03)
     np.testing.assert_allclose(found["std_error"], expected["std_error"], rtol=0.2)
     resumed = in_parts(pair, fit, parts, checkpoint=tmp_path / "a")[0]
@@ -191,6 +213,8 @@ def test_other_mistakes_are_refused_by_both(pair):
     assert_refused(pair, "users are in more than one part", *(partial(by_rows, part) for part in parts))
     copies = (partial(fit, models.penalised, VISITS | {"x": VISITS["x"] + shift}, "mle") for shift in (0, 1))
     assert_refused(pair, "the same observations", *copies)
+    orders = (partial(fit, models.penalised, pd.DataFrame(VISITS)[::step], "mle") for step in (1, -1))
+    assert_refused(pair, "the same rows", *orders)
     assert_refused(pair, "what the model computes", *(partial(fit, models.Shifted(own), VISITS) for own in (0.0, 1.0)))
     regressions = [partial(causal.iv, pd.DataFrame(part), "y ~ [x ~ user]") for part in parts]
     assert_refused(pair, "cannot combine parts", *regressions)

@@ -10,10 +10,11 @@ import pandas as pd
 from structural.choice.data import ChoiceData
 from structural.distributed.calls import of_parts, require_same, total
 from structural.distributed.messages import process_index
-from structural.distributed.pooling import moments, pooled_categories, pooled_labels
+from structural.distributed.pooling import moments, pooled_categories, pooled_labels, require_other_rows
 from structural.errors import DataError, listing, show
 from structural.storable import storable
 from structural.tables.formulas import Binder
+from structural.tables.frames import match
 
 
 @storable
@@ -58,12 +59,12 @@ def joined(data: ChoiceData) -> tuple[ChoiceData, np.ndarray, Whole]:
 
 
 def _with_all_items(data: ChoiceData) -> ChoiceData:
-    column = data.frame[data.items.name]
-    # An outside good that had no rows was given blank ones, and comes last.
-    added = bool(column.isna().any())
+    column = data.frame.get(data.items.name, pd.Series())
+    # An outside good that had no rows of its own comes last.
+    added = bool(data.items[-1] == data.outside) and match(data.outside, column[column.notna()].unique()) is None
     require_same(added, "whether the outside good has rows", "Give it a row in every case of every part, or in none.")
     listed = pd.Index(data.items[: len(data.items) - added].tolist(), name=data.items.name)
-    places, items = pooled_categories(listed, column.dtype, column.name)
+    places, items = pooled_categories(listed, column.dtype, data.items.name)
     if added:
         places, items = np.append(places, len(items)), items.append(data.items[-1:])
     outside = None if data.outside is None else items.tolist()[places[data.items.get_loc(data.outside)]]
@@ -80,6 +81,9 @@ def _user_places(data: ChoiceData) -> np.ndarray:
         return places
     if labels.names == [None]:
         # Row numbers that start again in each file.
+        rows = data.frame.select_dtypes("number").assign(item=data.item_of_row, chosen=False)
+        rows.iloc[data.chosen_rows, rows.columns.get_loc("chosen")] = True
+        require_other_rows(rows, "Give each process its own cases, and label them with case=.")
         return sum(of_parts(len(labels))[: process_index()]) + np.arange(len(labels))
     kind = "case" if data.users is None else "user"
     raise DataError(

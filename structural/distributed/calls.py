@@ -59,6 +59,8 @@ def collective(
     """
 
     def decorate(function: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
+        is_method = function.__qualname__.endswith(".fit")
+
         @functools.wraps(function)
         def wrapper(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Value:
             is_worker = threading.current_thread().name.startswith("structural")
@@ -67,7 +69,7 @@ def collective(
             with _together() as call:
                 named = named_arguments(function, args, kwargs)
                 prints = {name: fingerprint(value) for name, value in named.items() if name not in unchecked}
-                title = f"{type(args[0]).__name__}.fit()" if "." in function.__qualname__ else f"{function.__name__}()"
+                title = f"{type(args[0]).__name__}.fit()" if is_method else f"{function.__name__}()"
                 call.has_parts = _are_parts(call.channel.exchange(prints, title), list(parts), title)
                 result = function(*args, **kwargs)
                 call.channel.exchange(None, f"the end of {title}")

@@ -33,8 +33,10 @@ def pooled_labels(labels: pd.Index, dtype: Any = None) -> tuple[np.ndarray, pd.I
     """
     own = labels.to_frame(index=False)
     own = own.set_axis([str(level) for level in range(own.shape[1])], axis=1)
-    if isinstance(dtype, pd.CategoricalDtype) and labels.isin(dtype.categories).all():
-        own = own.astype(dtype)
+    if isinstance(dtype, pd.CategoricalDtype):
+        every = pd.Series(dtype.categories, dtype=dtype)
+        order = as_labels(every, row_locator(every.index), fold_case=False, allow_missing=True)[1]
+        own = own.astype(pd.CategoricalDtype(order)) if labels.isin(order).all() else own
     parts = of_parts(own)
     stacked = pd.concat([part for part in parts if len(part)] or parts, ignore_index=True)
     levels = [as_labels(column, row_locator(stacked.index), fold_case=False) for _, column in stacked.items()]
@@ -57,6 +59,13 @@ def pooled_categories(labels: pd.Index, dtype: Any, column: Any) -> tuple[np.nda
     if (alike := whole.map(spelling).duplicated(keep=False)).any():
         raise DataError(f"The parts spell {listing(whole[alike], 4)} differently in {column!r}. Spell them alike.")
     return places, whole
+
+
+def require_other_rows(rows: pd.DataFrame, remedy: str) -> None:
+    """Where rows have no labels to tell by, refuse two parts that are one table in two orders."""
+    prints = of_parts(int(pd.util.hash_pandas_object(rows, index=False).to_numpy().sum()))
+    if len(set(prints)) < len(prints):
+        raise DataError(f"Several processes hold the same rows, which would be counted twice. {remedy}")
 
 
 def distinct_count(keys: np.ndarray) -> int:

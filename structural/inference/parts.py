@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 import numpy as np
+import pandas as pd
 
 from structural.distributed.calls import in_parts, of_parts, require_same
 from structural.distributed.fingerprints import fingerprint
 from structural.distributed.messages import process_count
+from structural.distributed.pooling import require_other_rows
 from structural.errors import DataError, listing
 from structural.inference.binding import bind
 from structural.inference.program import Program
@@ -83,6 +85,8 @@ def _trial_data(data: Any) -> list[Any]:
         return leaf[: _ROWS + 1].astype(str if leaf.dtype.kind == "O" else leaf.dtype)
 
     arrays = [at for at in np.flatnonzero(counts_rows) if np.ndim(leaves[at])]
+    table = pd.concat([pd.DataFrame(leaves[at].reshape(rows, -1)) for at in arrays], axis=1, ignore_index=True)
+    require_other_rows(table, "Give each its own rows, or all of them the same data in the same order.")
     heads = of_parts([head(leaves[at]) for at in arrays])
     first, last = [own[:_ROWS] for own in heads[0]], heads[-1]
 
