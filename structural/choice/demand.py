@@ -20,6 +20,7 @@ from structural.tables.formulas import Term
 MAX_NODES = 1024
 _DISTINCT_NODES = 8192
 
+# The last two axes change places when there are few nodes: see `ChoiceDemand._node_axis`.
 ByNode = Float[Array, "item type node"]
 
 
@@ -65,20 +66,24 @@ class ChoiceDemand:
         """Parameters are the same for every type, so a market may be cut up. A block still sees all the nodes."""
         return max(2**15 // (items * self.nodes), _DISTINCT_NODES // self.nodes if self.nodes > 1 else 64)
 
+    def consumer_weights(self, market: Market, nodes: int) -> Any:
+        """Of every node of every type, in the order of a flattened `ByNode`."""
+        by_node = market.weights[:, None] * np.full(nodes, 1 / nodes)
+        return by_node.swapaxes(-1, self._node_axis).ravel()
+
     def quantities(self, parameters: ChoiceParameters, market: Market) -> Float[Array, "type item"]:
-        return self._probabilities(parameters, market).mean(axis=2).T
+        return self._probabilities_and_value(parameters, market)[0].mean(axis=self._node_axis).T
 
     def consumers(self, parameters: ChoiceParameters, market: Market) -> Consumers:
         """Every node of every type is one consumer."""
-        layout, bought = self.specification.layout, self._probabilities(parameters, market)
+        layout, bought = self.specification.layout, self._probabilities_and_value(parameters, market)[0]
 
         def utility(step: Any) -> Array:
             moved = market.replace(prices=market.prices + step * market.inside)
-            return jnp.where(market.available.T[..., None], self._utility(parameters, moved), 0.0).reshape(
-                len(bought), -1
-            )
+            offered = self._at_each_node(market.available.T)
+            return jnp.where(offered, self._utility(parameters, moved), 0.0).reshape(len(bought), -1)
 
-        weights = jnp.repeat(market.weights / bought.shape[2], bought.shape[2])
+        weights = self.consumer_weights(market, bought.shape[self._node_axis])
         consumers = Consumers(utility, bought.reshape(len(bought), -1), weights)
         if layout.nests is None:
             return consumers
@@ -87,15 +92,19 @@ class ChoiceDemand:
 
     def surplus(self, parameters: ChoiceParameters, market: Market) -> Float[Array, " type"]:
         """The log-sum over the marginal utility of money (Small and Rosen 1981), among those who dislike price."""
-        value = self._choices(parameters, market).inclusive_value
-        if parameters.outside_utility is not None:
-            value = jax.nn.softplus(value - parameters.outside_utility)
+        return self.quantities_and_surplus(parameters, market)[1]
+
+    def quantities_and_surplus(self, parameters: ChoiceParameters, market: Market) -> tuple[Array, Array]:
+        """Both from one pass over the consumers."""
+        bought, value = self._probabilities_and_value(parameters, market)
         money = -self.marginal_utility(parameters, market)[int(np.argmax(market.inside))]
-        return jnp.where(money > 0, value / money, 0.0).mean(axis=1)
+        surplus = jnp.where(money > 0, value / money, 0.0)
+        return bought.mean(axis=self._node_axis).T, surplus.mean(axis=self._node_axis)
 
     def price_lovers(self, parameters: ChoiceParameters, market: Market) -> Array:
-        offered = (market.available & market.inside).T[..., None]
-        return market.weights @ ((self.marginal_utility(parameters, market) >= 0) & offered).any(axis=0).mean(axis=1)
+        offered = self._at_each_node((market.available & market.inside).T)
+        lovers = ((self.marginal_utility(parameters, market) >= 0) & offered).any(axis=0)
+        return market.weights @ lovers.mean(axis=self._node_axis)
 
     def with_outside(self, parameters: ChoiceParameters, market: Market, share: Array) -> ChoiceParameters:
         """Give every consumer an outside good that they take with probability `share` in `market`.
@@ -117,15 +126,24 @@ class ChoiceDemand:
 
         return jax.jvp(utility, (0.0,), (1.0,))[1]
 
-    def _probabilities(self, parameters: ChoiceParameters, market: Market) -> ByNode:
+    @property
+    def _node_axis(self) -> int:
+        """Vector instructions run along the last axis, so it should be a long one. Few nodes mean many types."""
+        return -2 if 1 < self.nodes < 64 else -1
+
+    def _at_each_node(self, by_type: Any) -> Array:
+        return jnp.expand_dims(by_type, self._node_axis)
+
+    def _probabilities_and_value(self, parameters: ChoiceParameters, market: Market) -> tuple[ByNode, Array]:
         choices = self._choices(parameters, market)
         if parameters.outside_utility is None:
-            return choices.probabilities
-        return choices.probabilities * jax.nn.sigmoid(choices.inclusive_value - parameters.outside_utility)
+            return choices.probabilities, choices.inclusive_value
+        lead = choices.inclusive_value - parameters.outside_utility
+        return choices.probabilities * jax.nn.sigmoid(lead), jax.nn.softplus(lead)
 
     def _choices(self, parameters: ChoiceParameters, market: Market) -> Choices:
         layout = self.specification.layout
-        utility, available = self._utility(parameters, market), market.available.T[..., None]
+        utility, available = self._utility(parameters, market), self._at_each_node(market.available.T)
         if layout.nests is None:
             return logit(utility, available)
         nest = jnp.asarray(layout.nests.nest_of_item)[market.like][:, None, None]
@@ -151,25 +169,30 @@ class ChoiceDemand:
         by_item, by_case = [item_values(term) for term in design.all_item_terms], case_values(design.case_terms)
         shared = parameters.vector if layout.tastes is None else layout.without_tastes(parameters.vector)
         utility = layout.by_item(shared)[:, market.like].T @ by_case
-        utility = sum((shared[index] * values for index, values in enumerate(by_item)), utility)[..., None]
+        utility = self._at_each_node(sum((shared[index] * values for index, values in enumerate(by_item)), utility))
         if layout.tastes is None:
             return utility
         normals = parameters.normals
         if normals is None:
             means = layout.taste_means(parameters.vector, case_values(design.demographic_terms))
-            normals = means[..., None] + self._deviations(layout.cholesky(parameters.vector), types)
+            normals = self._at_each_node(means) + self._deviations(layout.cholesky(parameters.vector), types)
         for column, taste in zip(layout.tastes.columns, layout.tastes.coefficients(normals), strict=True):
             if column < layout.item_terms:
                 values = by_item[column]
             else:
                 term, item = layout.case_term_of(column)
                 values = (market.like == item)[:, None] * by_case[term]
-            utility = utility + values[..., None] * taste
+            utility = utility + self._at_each_node(values) * taste
         return utility
 
     def _deviations(self, cholesky: Array, types: int) -> Float[Array, "taste type node"]:
         """Types take consecutive stretches of one Sobol sequence; with the most nodes, they all take the first."""
         groups = 1 if self.nodes == MAX_NODES else min(types, _DISTINCT_NODES // self.nodes)
         noise = sobol_normals(len(cholesky), 1, groups * self.nodes, np.random.default_rng(0))[0]
-        deviations = (cholesky @ noise).reshape(len(cholesky), groups, self.nodes)
-        return deviations if groups in (1, types) else jnp.tile(deviations, (1, -(-types // groups), 1))[:, :types]
+        noise = noise.reshape(len(cholesky), groups, self.nodes)
+        deviations = jnp.tensordot(cholesky, np.moveaxis(noise, -1, self._node_axis), 1)
+        if groups in (1, types):
+            return deviations
+        axis = 1 if self._node_axis == -1 else 2
+        copies = [-(-types // groups) if along == axis else 1 for along in range(3)]
+        return jax.lax.slice_in_dim(jnp.tile(deviations, copies), 0, types, axis=axis)

@@ -15,6 +15,7 @@ from structural.demand.blocks import sum_over_types
 from structural.demand.market import Market
 from structural.errors import DataError, warn
 from structural.numerics.batches import map_draws
+from structural.numerics.devices import map_rows
 from structural.numerics.memory import require_memory
 from structural.results.table import Table
 from structural.tables.frames import position
@@ -35,8 +36,16 @@ def probabilities(specification: Specification, parameters: ChoiceParameters, ma
     for begin in range(0, types, length):
         rows = np.minimum(np.arange(begin, begin + length), types - 1)
         own = parameters if parameters.normals is None else parameters._replace(normals=parameters.normals[:, :, rows])
-        parts.append(map_draws(ChoiceDemand.quantities, demand, own, market.of_types(rows), description="Predicting"))
+        parts.append(map_draws(_quantities, demand, own, market.of_types(rows), description="Predicting"))
     return np.concatenate(parts, axis=1)[:, :types]
+
+
+def _quantities(demand: ChoiceDemand, parameters: ChoiceParameters, market: Market) -> Any:
+    """With many nodes, one type at a time, whose consumers then stay in the processor's cache."""
+    if demand.nodes == 1:
+        return demand.quantities(parameters, market)
+    types = np.arange(len(market.weights))[:, None]
+    return map_rows(lambda row: demand.quantities(parameters, market.of_types(row))[0], types)
 
 
 class Effects:
@@ -85,7 +94,7 @@ class Effects:
                     f"{np.mean(lovers):.1%} of consumers, over the draws, like higher prices, so their willingness to "
                     "pay has no meaning and these figures are unreliable. Use random={'price': '-lognormal'}."
                 )
-            weights = np.repeat(market.weights, demand.nodes)
+            weights = demand.consumer_weights(market, demand.nodes)
             return np.quantile(ratios, quantile, axis=2, weights=weights, method="inverted_cdf")[..., None]
 
         frame = pd.DataFrame(values(self._point)[0], pd.Index(features, name="feature"), ["estimate"])

@@ -99,23 +99,36 @@ def simulate(rules: Rules, parameters: Any, inputs: Inputs) -> tuple[Arrays, Arr
 
 def _measure(rules: Rules, parameters: Any, economy: Economy, market: Market, costs: Array) -> tuple[Arrays, Arrays]:
     demand = rules.demand
-    bought = market.weights[:, None] * jnp.where(market.available, demand.quantities(parameters, market), 0.0)
-    net = economy.tax.undo(market.prices)
-    by_item = {"share": bought.sum(axis=0), "profit": market.size * (bought * (net - costs)).sum(axis=0)}
-    overall = {"tax_revenue": market.size * (bought * (market.prices - net)).sum()}
+    quantities, surplus = _quantities_and_surplus(rules, parameters, market)
+    bought = jnp.where(market.available, quantities, 0.0).T
+    # Taxes and costs are by item, so two passes over the consumer types give every total.
+    share, spending = bought @ market.weights, (bought * market.prices.T) @ market.weights
+    revenue = (spending - economy.tax.shift * share) / economy.tax.factor
+    by_item = {"share": share, "profit": market.size * (revenue - costs * share)}
+    overall = {"tax_revenue": market.size * (spending - revenue).sum()}
     if rules.sets_prices:
         by_item["price"] = jnp.where(for_sale(market), market.prices[0], jnp.nan)
         by_item["cost"] = costs
         overall["hhi"] = concentration(by_item["share"], economy)
     else:
-        offered = market.weights[:, None] * market.available
-        by_item["reach"], by_item["price_total"] = offered.sum(axis=0), (offered * market.prices).sum(axis=0)
-        by_item["revenue"] = market.size * (bought * net).sum(axis=0)
+        offered = jnp.broadcast_to(market.available, quantities.shape)
+        by_item["reach"] = market.weights @ (1.0 * offered)
+        by_item["price_total"] = market.weights @ (offered * market.prices)
+        by_item["revenue"] = market.size * revenue
     if rules.surplus == "formula":
-        overall["consumer_surplus"] = market.size * (market.weights @ demand.surplus(parameters, market))
+        overall["consumer_surplus"] = market.size * (market.weights @ surplus)
     if hasattr(demand, "price_lovers"):
         overall["price_lovers"] = demand.price_lovers(parameters, market)
     return by_item, overall
+
+
+def _quantities_and_surplus(rules: Rules, parameters: Any, market: Market) -> tuple[Array, Array | None]:
+    demand = rules.demand
+    if rules.surplus != "formula":
+        return demand.quantities(parameters, market), None
+    if hasattr(demand, "quantities_and_surplus"):
+        return demand.quantities_and_surplus(parameters, market)
+    return demand.quantities(parameters, market), demand.surplus(parameters, market)
 
 
 def _area(demand: Any, parameters: Any, market: Market, before: Array, after: Array) -> Array:

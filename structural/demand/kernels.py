@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from structural.numerics.fusion import stored
+
 
 class Choices(NamedTuple):
     """`inclusive_value` is the expected maximum utility less Euler's constant: minus infinity with nothing on offer."""
@@ -20,12 +22,12 @@ class Choices(NamedTuple):
 
 def logit(utility: Float[Array, "item ..."], available: Bool[Array, "item ..."], *, outside: bool = False) -> Choices:
     """`P_j = exp(u_j) / sum_k exp(u_k)` over the available items and, with `outside`, one more of utility zero."""
-    utility = jnp.where(available, utility, -jnp.inf)
+    utility = stored(jnp.where(available, utility, -jnp.inf))
     top = jax.lax.stop_gradient(utility.max(axis=0, initial=0.0 if outside else None))
     empty = top == -jnp.inf
     shifted = utility - jnp.where(empty, 0.0, top)
-    weights = jnp.exp(shifted)
-    total = weights.sum(axis=0) + jnp.exp(-top) if outside else jnp.where(empty, 1.0, weights.sum(axis=0))
+    weights = stored(jnp.exp(shifted))
+    total = stored(weights.sum(axis=0) + jnp.exp(-top) if outside else jnp.where(empty, 1.0, weights.sum(axis=0)))
     return Choices(weights * (1 / total), shifted - jnp.log(total), top + jnp.log(total))
 
 
