@@ -16,6 +16,7 @@ from jax.scipy.special import erfc
 from jaxtyping import Array, Float, Int
 
 from structural.auctions.position.allocation import Steps
+from structural.numerics.fusion import stored
 
 # The log bid of an advertiser who stays out. Infinity would turn differences into NaN.
 ABSENT = -200.0
@@ -54,7 +55,7 @@ def _normal_cdf(value: Array) -> Array:
 def _rank_scores(economy: Economy, bids: Array, queries: Queries) -> Float[Array, "rival query"]:
     middle, spread = jnp.append(bids + economy.score, ABSENT), jnp.append(economy.spread, 0.0)
     middle, spread = (part.at[queries.rivals].get(mode="promise_in_bounds") for part in (middle, spread))
-    return middle + spread * queries.shocks
+    return stored(middle + spread * queries.shocks)
 
 
 def _thresholds(economy: Economy, rank_scores: Array, queries: Queries) -> Float[Array, "slot query"]:
@@ -81,12 +82,12 @@ def _margin(
     """
     steps, spread = economy.steps, economy.spread[own]
     distance = (bid + economy.score[own] - thresholds) / spread + economy.tilt[own]
-    at_margin = weights * jnp.exp(-(distance**2) / 2) / jnp.sqrt(2 * jnp.pi)
+    at_margin = stored(weights * jnp.exp(-(distance**2) / 2) / jnp.sqrt(2 * jnp.pi))
     # At the margin, the price that matches the passed rival is the bid itself.
     next_price = jnp.exp(jnp.maximum(_following(thresholds) - thresholds, jnp.minimum(economy.reserve - bid, 0.0)))
-    excess = steps.spared @ (at_margin * (1 - next_price)).mean(axis=1)
+    excess = steps.spared @ stored(at_margin * (1 - next_price)).mean(axis=1)
     if pays_bid:
-        excess += spread * steps.own @ (weights * _normal_cdf(distance)).mean(axis=1)
+        excess += spread * steps.own @ stored(weights * _normal_cdf(distance)).mean(axis=1)
     rates = at_margin.mean(axis=1)
     return jnp.log1p(excess / (steps.clicks @ rates + _INDIFFERENCE)), rates.sum() / spread
 
@@ -118,10 +119,11 @@ def margin_slopes(pays_bid: bool, economy: Economy, bids: Array, queries: Querie
 
     def one(own: Array, queries: Queries, rank_scores: Array, thresholds: Array) -> Array:
         (by_bid, by_threshold), _ = slopes(own, bids[own], thresholds, queries.weights)
+        by_threshold = stored(by_threshold)
         by_rival = sum(
             jnp.where(rank_scores == level, slope, 0.0) for level, slope in zip(thresholds, by_threshold, strict=True)
         )
-        row = jnp.zeros(bids.size + 1).at[queries.rivals].add(by_rival, mode="promise_in_bounds")
+        row = jnp.zeros(bids.size + 1).at[queries.rivals].add(stored(by_rival), mode="promise_in_bounds")
         return row.at[own].add(by_bid)[:-1]
 
     return _by_advertiser(one, economy, bids, queries)
@@ -137,8 +139,9 @@ def curves(
         spread, tilt = economy.spread[own], economy.tilt[own]
         # The price that matches each rival when the advertiser's own shock is zero.
         prices = thresholds - economy.score[own]
-        this = steps.passed[:, None] * jnp.exp(prices), prices
-        following = -steps.spared[:, None] * jnp.exp(_following(prices)), _following(prices)
+        amounts = stored(jnp.exp(prices))
+        this = steps.passed[:, None] * amounts, prices
+        following = -steps.spared[:, None] * stored(_following(amounts)), stored(_following(prices))
         lift, price_lift = jnp.exp(tilt**2 / 2), jnp.exp((tilt - spread) ** 2 / 2)
 
         def at(bid: Array) -> tuple[Array, Array]:
@@ -152,8 +155,8 @@ def curves(
                     spend += weight[:, None] * jnp.exp(economy.reserve) * lift * _normal_cdf(tilt - floored)
                     spend -= amount * price_lift * _normal_cdf(tilt - spread - floored)
             allowed = (bid >= economy.reserve) & (bid > ABSENT)
-            clicks = (steps.clicks[:, None] * passes * queries.weights).sum() / queries.weights.size
-            return clicks * allowed, (spend * queries.weights).sum() / queries.weights.size * allowed
+            shares = allowed * queries.weights / queries.weights.size
+            return steps.clicks @ (stored(passes) @ shares), (stored(spend) @ shares).sum()
 
         return jax.lax.map(at, tried[own])
 
