@@ -71,9 +71,11 @@ class FirstPriceFit(Fit):
         margins = np.full((3, auction.size), np.nan)
         for cell, rows in enumerate(self.cell_rows):
             own = sample.standard[rows]
-            nodes = np.unique(np.quantile(own, rank_at(np.linspace(0, 1, 161))))
+            # Sorting is many times quicker than the partitions that `np.quantile` makes of unsorted numbers.
+            places = rank_at(np.linspace(0, 1, 161)) * (own.size - 1)
+            nodes = np.unique(np.interp(places, np.arange(own.size), np.sort(own)))
             draws = interpolate_rows(nodes, self.bids[:, cell], self.values[:, cell] - self.bids[:, cell])
-            lower, middle, upper = np.quantile(draws[1:], (probabilities[0], 0.5, probabilities[1]), axis=0)
+            lower, middle, upper = np.quantile(np.sort(draws[1:].T), (probabilities[0], 0.5, probabilities[1]), axis=1)
             middle = draws[0] if self.method == "gpv" else middle
             for margin, curve in zip(
                 margins, (middle, np.minimum(lower, middle), np.maximum(upper, middle)), strict=True

@@ -11,7 +11,6 @@ from scipy.special import digamma, ndtri, polygamma, softmax
 from structural.auctions.sealed.histograms import Histogram
 from structural.auctions.sealed.inversion import BidQuantiles
 from structural.auctions.sealed.ranks import RANKS
-from structural.numerics.interpolation import interpolate_rows
 from structural.numerics.local_polynomials import smoother
 
 _BANDWIDTHS = np.geomspace(0.1, 7.5, 12)
@@ -32,7 +31,10 @@ def smooth_bids(cells: list[Histogram], resampled: list[np.ndarray], bandwidth: 
 
 def _bids(cell: Histogram, resampled: np.ndarray) -> np.ndarray:
     ranks = np.pad(np.vstack([cell.ranks, resampled]), ((0, 0), (1, 1)), constant_values=((0, 0), (0, 1)))
-    place = np.clip(interpolate_rows(RANKS, ranks, ranks[0]) * (cell.bids.size + 1) - 1, 0, cell.bids.size - 1)
+    # Ranks run from 0 to 1, so the draws can be laid end to end and interpolated in one call.
+    starts = 2.0 * np.arange(len(ranks))[:, None]
+    moved = np.interp(starts + RANKS, (starts + ranks).ravel(), np.tile(ranks[0], len(ranks)))
+    place = np.clip(moved * (cell.bids.size + 1) - 1, 0, cell.bids.size - 1)
     below = np.minimum(place.astype(int), cell.bids.size - 2)
     return cell.bids[below] + (place - below) * np.diff(cell.bids)[below]
 
