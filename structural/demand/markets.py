@@ -165,7 +165,7 @@ class Markets:
     ) -> Callable[[Any], tuple[Any, Any, Any]]:
         """`map` of one draw at a time over the markets as they are, for a search that asks again and again."""
         stacks = [to_device(self.stack(block)) for block in self.blocks]
-        programs = [compiled(_each_market, (function, static), like, stack) for stack in stacks]
+        programs = [compiled(_each_market, (function, static), like, stack, hasty=True) for stack in stacks]
 
         def run(draw: Any) -> tuple[Any, Any, Any]:
             def solved(index: int) -> Any:

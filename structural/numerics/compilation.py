@@ -21,6 +21,8 @@ from structural.numerics.precision import in_float64
 _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ < (0, 13) else {}
 # XLA compiles a kernel for every few operations. Scalar kernels, and sums left in one piece, take a third less time.
 _SCALAR = {"xla_cpu_prefer_vector_width": 64, "xla_disable_hlo_passes": "tree_reduction_rewriter"}
+# LLVM's lighter optimisation takes a fifth less time, and still vectorises.
+_HASTY = {"xla_backend_optimization_level": 1}
 # Otherwise a GPU adds in the order that its threads arrive and picks kernels by timing, so a seed would not repeat.
 _GPU_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
@@ -32,10 +34,12 @@ class Compiled:
         accelerator: The device that it runs on, if that is not the CPU.
     """
 
-    def __init__(self, lowered: jax.stages.Lowered, scalar: bool = False, accelerator: Any = None) -> None:
+    def __init__(
+        self, lowered: jax.stages.Lowered, scalar: bool = False, accelerator: Any = None, hasty: bool = False
+    ) -> None:
         self.output, self.accelerator = lowered.out_info, accelerator
         self._device = accelerator or (None if jax.default_backend() == "cpu" else devices.host())
-        on_cpu = _OPTIONS | (_SCALAR if scalar else {})
+        on_cpu = _OPTIONS | (_SCALAR if scalar else {}) | (_HASTY if hasty else {})
         options = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(self._device.platform if self._device else "cpu", {})
         pool = ThreadPoolExecutor(1)
         self._executable = pool.submit(in_float64(lowered.compile), options)
@@ -53,16 +57,18 @@ def compiled(
     static: Hashable,
     *arguments: Any,
     scalar: bool = False,
+    hasty: bool = False,
     calls: float = 0,
     beside: Compiled | None = None,
 ) -> Compiled:
     """`function(static, *arguments)` as a program of `arguments`, reused for any arrays of their shapes.
 
     A `scalar` program compiles sooner, and suits short arrays and loops that vector instructions would not help.
+    So does a `hasty` one, which suits a program of many small kernels that is compiled for longer than it runs.
     It runs on the CPU, unless it is kept `beside` another, or a GPU would repay about this many `calls`.
     """
     chosen = accelerator_for(function, static, *arguments, calls=calls) or (beside and beside.accelerator)
-    return _compile(_Call.of(function, static, arguments), scalar, chosen)
+    return _compile(_Call.of(function, static, arguments), scalar, chosen, hasty)
 
 
 def accelerator_for(function: Callable[..., Any], static: Hashable, *arguments: Any, calls: float) -> Any:
@@ -100,9 +106,9 @@ def _trace(call: _Call, accelerator: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=128)
-def _compile(call: _Call, scalar: bool, accelerator: Any) -> Compiled:
+def _compile(call: _Call, scalar: bool, accelerator: Any, hasty: bool) -> Compiled:
     with _collector_paused(), devices.tracing_for(accelerator):
-        return Compiled(_trace(call, accelerator).lower(), scalar, accelerator)
+        return Compiled(_trace(call, accelerator).lower(), scalar, accelerator, hasty)
 
 
 @contextmanager
