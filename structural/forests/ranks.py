@@ -85,8 +85,12 @@ def to_ranks(edges: list[np.ndarray], features: np.ndarray) -> np.ndarray:
     """Each value's rank, from 1, among the training values; a new value takes that of the nearest."""
 
     def rank(feature: int) -> np.ndarray:
-        values = features[:, feature]
-        return np.where(np.isnan(values), MISSING, 1 + np.searchsorted(edges[feature], values)).astype(np.uint16)
+        values, ranks = np.ascontiguousarray(features[:, feature]), np.empty(len(features), np.uint16)
+        # Sorting and then searching in order is several times quicker than searching at random.
+        order = np.argsort(values)
+        ranks[order] = 1 + np.searchsorted(edges[feature], values[order])
+        ranks[np.isnan(values)] = MISSING
+        return ranks
 
     return np.stack(map_threads(rank, range(len(edges))), axis=1)
 
