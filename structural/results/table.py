@@ -10,7 +10,7 @@ import xarray as xr
 
 from structural.results import plots
 from structural.results.inference_data import coordinate, to_arviz
-from structural.results.intervals import COLUMNS, quantiles, tails
+from structural.results.intervals import COLUMNS, cell_blocks, quantiles, tails
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -47,7 +47,7 @@ class Table(pd.DataFrame):
         table = self._original
         lower, upper = quantiles(self._draws(), tails(level))
         # A draw with no solution is NaN, which pandas passes over.
-        spread = pd.DataFrame(self._draws().reshape(len(self._draws()), -1)).std()
+        spread = np.concatenate([pd.DataFrame(block).std() for block in cell_blocks(self._draws())])
         columns = [np.ravel(part) for part in (table.to_numpy(), spread, lower, upper)]
         index = table.index if table.shape[1] == 1 else table.stack().index
         return pd.DataFrame(dict(zip(COLUMNS, columns, strict=True)), index=index)
