@@ -84,7 +84,7 @@ class Clock:
                 print(Timing(self.family, self.scale, name, error=repr(error)[:300]).to_json(), flush=True)
                 continue
             if hasattr(result, "summary"):
-                self.each({f"{name}: plot": result.plot}, growth)
+                self.each({f"{name}: its plot": result.plot}, growth)
 
 
 def _summarised(result: Any) -> Any:
@@ -95,7 +95,10 @@ def _summarised(result: Any) -> Any:
 
 
 def _drawn(figure: Any) -> None:
+    from matplotlib import pyplot
+
     figure.savefig(io.BytesIO(), format="png")
+    pyplot.close(figure)
 
 
 def _unseen(call: Call) -> Call:
