@@ -57,6 +57,17 @@ def test_python_blocks_run(page, capsys, tmp_path, monkeypatch):
     assert re.search(r"lower +\w*upper", capsys.readouterr().out)
 
 
+def test_the_script_for_a_cluster_runs_as_one_process(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("jax.distributed.initialize", lambda: None)
+    trips = datasets.coffee().head(1600)
+    for name in ("trips-0", "sample", "category-0"):
+        trips.to_parquet(f"{name}.parquet")
+    with problems_allowed():
+        exec("\n".join(blocks("docs/scale.md", "py")), {"__name__": "__docs__"})
+    assert "change_lower" in capsys.readouterr().out
+
+
 def commands(page):
     """The page's calls of `structural`, but for those of a file in models/, which has a test of its own."""
     lines = [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("structural ")]
