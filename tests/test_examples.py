@@ -65,7 +65,7 @@ def test_the_script_for_a_cluster_runs_as_one_process(capsys, tmp_path, monkeypa
         trips.to_parquet(f"{name}.parquet")
     with problems_allowed():
         exec("\n".join(blocks("docs/scale.md", "py")), {"__name__": "__docs__"})
-    assert "change_lower" in capsys.readouterr().out
+    assert "consumer_surplus" in capsys.readouterr().out
 
 
 def commands(page):
