@@ -61,6 +61,15 @@ def test_only_long_and_wide_programs_leave_the_cpu(monkeypatch, steps, width, ca
     assert (program.accelerator is not None) == moves
 
 
+def _tallied(_, places):
+    return jnp.zeros(1000).at[places].add(1.0)
+
+
+def test_programs_that_add_into_shared_places_stay_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(devices, "accelerator", lambda: jax.local_devices()[0])
+    assert in_float64(compiled)(_tallied, None, np.zeros(10**6, int), calls=10**6).accelerator is None
+
+
 def test_naming_the_cpu_keeps_everything_on_it():
     program = on_cpu(lambda: in_float64(compiled)(_repeated, 10**5, np.zeros(10**6), calls=1))
     assert program.accelerator is None

@@ -13,7 +13,7 @@ from jax.custom_batching import custom_vmap
 # A loop of unknown length is counted as this many steps.
 ASSUMED_STEPS = 8
 # A GPU repays its slower compilation only after this many array elements have been computed in all, and keeps ahead of
-# its kernel launches only if the mean operation has this many. benchmarks/gpu_speed.py shows both sides of each.
+# its kernel launches only if the mean operation has this many. Both are estimates; benchmarks/gpu_speed.py tests them.
 _LONG, _WIDE = 3e10, 1e4
 # The share of a GPU's memory for one array. A program holds many at once, and several programs may run together.
 _ARRAY_SHARE = 1 / 128
@@ -49,7 +49,9 @@ def _work_of(equation: Any) -> Work:
     if name in _RESHAPES:
         return Work(0, 0, made)
     if name.startswith(("scatter", "dynamic_update")):
-        return Work(1, max(read[1:]), 1)
+        # To repeat exactly, XLA may have a GPU apply updates to places that can coincide one at a time.
+        in_turn = not equation.params.get("unique_indices", True)
+        return Work(math.prod(equation.invars[1].aval.shape[:-1]) if in_turn else 1, max(read[1:]), 1)
     if name == "dot_general":
         depth = math.prod(equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
         # Multiplications inside a matrix product cost about a sixteenth of those outside one.
