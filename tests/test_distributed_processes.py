@@ -115,7 +115,7 @@ def test_a_part_never_stands_for_the_market(mixed_parts, tmp_path):
     for ask in (
         *questions,
         partial(cf.evaluate, fit, cf.Remove("a")),
-        partial(cf.target_coupons, fit, "a", 0.3, cost=1.0),
+        partial(cf.target_coupons, fit, "a", 0.3, 0.5, cost=1.0),
     ):
         with pytest.raises(DataError, match="only one of the 2 parts"):
             ask()
@@ -247,7 +247,7 @@ def test_chains_are_shared_and_resume_in_one_process_after_two_are_killed(pair, 
         np.testing.assert_array_equal(fit.estimates.draws, expected.estimates.draws)
 
     saving = partial(sample, checkpoint=tmp_path / "run")
-    lost, left = pair.outcomes(partial(killed_in_stage, 4, saving), partial(killed_in_stage, None, saving))
+    lost, left = pair.outcomes(partial(killed_in_stage, 5, saving), partial(killed_in_stage, None, saving))
     assert isinstance(lost, EOFError)
     assert isinstance(left, EOFError | RuntimeError)
     with problems_allowed():

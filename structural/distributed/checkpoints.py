@@ -156,8 +156,9 @@ class Stage:
 def settled(tree: Value) -> Value:
     """A value on which saved states depend, as the first process computed it when the fit first began."""
     stage = Stage("a settled value")
-    tree = stage.resumed(from_first(tree))[0]
-    stage.save(tree, now=not stage.is_resumed)
+    if stage.is_resumed:
+        return stage.resumed(tree)[0]
+    stage.save(tree := from_first(tree), now=True)
     return tree
 
 
