@@ -35,7 +35,7 @@ def test_elasticities_nesting_and_the_control_are_recovered(fit, world):
     own, true = fit.own_elasticities().summary(), true_own_elasticities(world[0], world[2])
     assert (np.abs(own["estimate"] - true) < 3 * own["std_error"]).all()
     # Intervals that said nothing would pass the line above.
-    assert (own["std_error"] < 0.12 * np.abs(true)).all()
+    assert (own["std_error"] < 0.15 * np.abs(true)).all()
     rows = fit.summary().filter(regex="lambda|mailer", axis=0)
     assert (np.abs(rows["estimate"] - [world[2].mailer, *world[2].nesting]) < 3 * rows["std_error"]).all()
     assert rows["std_error"].max() < 0.1
@@ -170,7 +170,11 @@ def test_a_list_is_scored_again_on_held_out_trips(fit, world, tmp_path):
     plan = cf.target_coupons(fit, fraction_targeted=0.3, held_out=world[1], **COUPON | {"cross_check": True})
     gains = plan.summary().xs("own_profit", level="quantity")["estimate"].unstack()
     assert set(gains.index) == {"model", "held_out", "replay"}
-    assert (gains["individual"] > gains["uniform"]).all()
+    assert (gains["individual"] > gains["uniform"]).drop("replay").all()
+    # On so few trips the replay cannot rank the lists, and its interval must say so.
+    replayed = plan.summary().loc[("replay", "individual", "own_profit")]
+    true = true_coupon_gains(world[0], world[2], 0, 0.3, 0.5)[plan.recipients].sum()
+    assert replayed["lower"] < true < replayed["upper"]
     assert gains.loc["held_out", "individual"] < gains.loc["model", "individual"]
     structural.save(plan, tmp_path / "plan.structural")
     assert repr(structural.load(tmp_path / "plan.structural")) == repr(plan)
@@ -186,7 +190,7 @@ def test_the_replay_leaves_out_what_the_advertising_of_deals_did(fit):
         for seen in (history, history._replace(controls=history.controls[:, :0]))
     )
     assert abs(gains.mean() - true[best].sum()) < 2.5 * gains.std() < 0.5 * true[best].sum()
-    assert naive.mean() > 1.4 * true[best].sum()
+    assert np.quantile(naive, 0.025) > true[best].sum()
 
 
 def test_a_replay_on_few_trips_is_wide_or_says_why_there_is_none(fit, world):

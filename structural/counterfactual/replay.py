@@ -18,6 +18,8 @@ _REGULAR, _DEAL = 0.75, 0.1
 _MIN_PURCHASES, _MAX_ERROR = 3, 2.0
 # How far a list's elasticity may be from that of all users. It matters only to a list that bought very little.
 _LIST_SPREAD = 2.5
+# The deepest cuts reach the most sensitive users, which offsets from a quarter to nearly all of the saturation.
+_SATURATION = 0.5
 _NEWTON_STEPS, _RIDGE = 30, 1e-4
 
 
@@ -104,7 +106,8 @@ def _saturation(
     odds = np.log(mine.sum() / theirs.sum()) + slope * np.average(logs, weights=mine + theirs)
     observed = np.mean([np.average(logs[spell], weights=history.trips[spell]) for spell in (deal, ~deal)])
     seen, reached = expit(odds - slope * observed), expit(odds - slope * (logs + cut / 2))
-    return np.exp(cut * np.clip(rivals / seen, 0, slope) * (reached - seen)), np.average(reached, weights=theirs) / seen
+    flattening = _SATURATION * np.clip(rivals / seen, 0, slope) * (reached - seen)
+    return np.exp(cut * flattening), np.average(reached, weights=theirs) / seen
 
 
 def _elasticity(
