@@ -1,9 +1,13 @@
-"""How often 95% intervals from a bandit's log cover the truth: python benchmarks/bandits_coverage.py [RUNS]"""
+"""How often 95% intervals from a bandit's log cover the truth.
+
+python benchmarks/bandits_coverage.py [RUNS] [START_OF_THE_DESIGNS_NAMES]
+"""
 
 import sys
 import warnings
 
 import numpy as np
+from scipy import stats
 
 from structural import StructuralWarning, bandits, policy
 
@@ -19,6 +23,18 @@ class Curved(bandits.Environment):
         x = rng.standard_normal((count, 2))
         means = [0.4, 0.2, 0] + x @ [[0.3, 0.5, 0], [0, 0.2, -0.3]] + (x[:, :1] ** 2 - 1) * [0.3, 0, -0.3]
         return bandits.Rounds(x, means, means + rng.standard_normal((count, 1)))
+
+
+class Kinked(bandits.Environment):
+    """Where the agent stops playing the first arm, it is far worse than a line predicts."""
+
+    arms, features = 3, 1
+    worth = (stats.norm.pdf(0) - 3 * (stats.norm.pdf(0.5) - 0.5 * stats.norm.sf(0.5)), 0.2, 0.1)
+
+    def draw(self, rng: np.random.Generator, count: int) -> bandits.Rounds:
+        x = rng.standard_normal((count, 1))
+        means = [0, 0.2, 0.1] + (np.maximum(x, 0) + 3 * np.minimum(x + 0.5, 0)) * [1, 0, 0]
+        return bandits.Rounds(x, means, means + 0.3 * rng.standard_normal((count, 1)))
 
 
 class Revenue(bandits.Environment):
@@ -43,13 +59,16 @@ def designs() -> dict[str, tuple[bandits.Agent, bandits.Environment, list[float]
         bandits.LinUCB(3, 2, floor=0.05),
         *found["Contextual, LinTS"][1:],
     )
+    found["Contextual, kinked"] = bandits.LinTS(3, 1), Kinked(), list(Kinked.worth), 1
     return found
 
 
-def main(runs: int) -> None:
+def main(runs: int, prefix: str) -> None:
     warnings.simplefilter("ignore", StructuralWarning)
     print("design: adaptive coverage of each arm, and of the last less the first | plain means")
     for name, (agent, environment, truth, batch) in designs().items():
+        if not name.startswith(prefix):
+            continue
         result = bandits.simulate(agent, environment, steps=STEPS, runs=runs, batch=batch, keep_logs=True, seed=1)
         adaptive, plain, wanted = [], [], np.append(truth, truth[2] - truth[0])
         for run in range(runs):
@@ -64,4 +83,4 @@ def main(runs: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000)
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 1000, "".join(sys.argv[2:]))

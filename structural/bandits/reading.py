@@ -143,7 +143,7 @@ class Layout:
 
 def read_reward(given: Any, binary: bool) -> float:
     if isinstance(given, _NUMBERS) or (np.ndim(given) == 0 and hasattr(given, "__float__")):
-        reward = float(given)
+        reward = float(given) if type(given) is not int or abs(given) < _LARGEST else math.inf
         if reward in (0, 1) if binary else abs(reward) < _LARGEST:
             return reward
     if binary:

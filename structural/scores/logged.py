@@ -107,7 +107,27 @@ def adaptive_value(log: Assignments, reward: Rows, predicted: ByArm, policy: ByA
     # Weighting the residuals gives those contexts their due, and the model of rewards is at its worst in them.
     mean_square = np.average(value.residual**2, weights=np.abs(value.weights))
     unseen = (share**2 @ squares - value.weights @ value.weights) * mean_square
-    return value._replace(influence=value.influence * np.sqrt(max(1 + unseen / variance, _LEAST_VARIANCE)))
+    # No residual speaks for an extrapolation, so it may be wrong by its own size, taken as two standard errors.
+    growth = (
+        max(1 + unseen / variance, _LEAST_VARIANCE) + _extrapolated(log, predicted, policy, share) ** 2 / variance / 4
+    )
+    return value._replace(influence=value.influence * np.sqrt(growth))
+
+
+def _extrapolated(log: Assignments, predicted: ByArm, policy: ByArm, share: Rows) -> float:
+    """How far the estimate is moved by predictions for rows where an action was less likely than any time it was taken.
+
+    Each prediction is measured from the action's mean prediction where it was taken.
+    """
+    if log.chances is None:
+        return 0.0
+    moves = []
+    for action in np.flatnonzero(policy.any(axis=0)):
+        if (taken := log.taken == action).any():
+            beyond = log.chances[:, action] < log.propensity[taken].min()
+            distance = predicted[beyond, action] - predicted[taken, action].mean()
+            moves.append((share[beyond] * policy[beyond, action]) @ distance)
+    return float(np.linalg.norm(moves))
 
 
 def running_predictions(log: Assignments, reward: Rows, features: np.ndarray) -> ByArm:
