@@ -41,10 +41,6 @@ class Work(NamedTuple):
 
 def _work_of(equation: Any) -> Work:
     name, sizes = equation.primitive.name, [math.prod(getattr(v.aval, "shape", ())) for v in equation.outvars]
-    if inner := [Work.of(part) for part in jax.tree.leaves(dict(equation.params)) if hasattr(part, "eqns")]:
-        steps = {"scan": equation.params.get("length"), "while": ASSUMED_STEPS}.get(name, 1)
-        operations, elements, largest = zip(*inner, strict=True)
-        return Work(steps * sum(operations), steps * sum(elements), max(largest))
     made, read = max(sizes, default=0), [math.prod(getattr(v.aval, "shape", ())) for v in equation.invars]
     if name in _RESHAPES:
         return Work(0, 0, made)
@@ -52,6 +48,10 @@ def _work_of(equation: Any) -> Work:
         # To repeat exactly, XLA may have a GPU apply updates to places that can coincide one at a time.
         in_turn = not equation.params.get("unique_indices", True)
         return Work(math.prod(equation.invars[1].aval.shape[:-1]) if in_turn else 1, max(read[1:]), 1)
+    if inner := [Work.of(part) for part in jax.tree.leaves(dict(equation.params)) if hasattr(part, "eqns")]:
+        steps = {"scan": equation.params.get("length"), "while": ASSUMED_STEPS}.get(name, 1)
+        operations, elements, largest = zip(*inner, strict=True)
+        return Work(steps * sum(operations), steps * sum(elements), max(largest))
     if name == "dot_general":
         depth = math.prod(equation.invars[0].aval.shape[axis] for axis in equation.params["dimension_numbers"][0][0])
         # Multiplications inside a matrix product cost about a sixteenth of those outside one.
