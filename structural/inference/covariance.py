@@ -1,6 +1,7 @@
 """The covariance of a maximum-likelihood estimate: sandwich, clustered, Hessian or outer product."""
 
 import numpy as np
+from scipy.special import ndtri, stdtrit
 
 from structural.errors import DataError
 from structural.inference.mle import Optimum
@@ -14,7 +15,7 @@ _TOO_FEW_CLUSTERS = 10
 def covariance_of(
     optimum: Optimum, kind: str | None, held: np.ndarray | None = None
 ) -> tuple[np.ndarray, list[Finding]]:
-    """The covariance of the estimates, zero for `held` parameters, with no small-sample factor."""
+    """The covariance of the estimates, zero for `held` parameters. Only the default allows for few clusters."""
     size, sample = optimum.maximum.point.size, optimum.sample
     free = np.arange(size) if held is None else np.flatnonzero(~held)
     outer, middle = (product[np.ix_(free, free)] for product in optimum.products)
@@ -28,7 +29,15 @@ def covariance_of(
         raise DataError(
             f"Sandwich errors for {free.size} parameters need more than {groups} {unit}. Use covariance='hessian'."
         )
-    if kind is None and groups <= max(free.size, _TOO_FEW_CLUSTERS - 1):
+    too_few = groups <= max(free.size, _TOO_FEW_CLUSTERS - 1)
+    if kind is None and sample.clustered_by is not None and groups > 1 and (too_few or groups < _FEW_CLUSTERS):
+        block = _with_few_clusters(factor, middle, groups, at_least_hessian=too_few)
+        message = (
+            f"With only {groups} {unit}, sandwich errors are raised to give the 95% intervals of Student's t"
+            f"{', and to at least the Hessian errors' * too_few}. They are still rough."
+        )
+        findings.append(Finding(message, problem=True))
+    elif kind is None and too_few:
         kind = "hessian"
         message = (
             f"With {groups} {unit}, sandwich errors would be far too small. These are Hessian errors, which "
@@ -54,6 +63,13 @@ def covariance_of(
     covariance = np.zeros((size, size))
     covariance[np.ix_(free, free)] = (block + block.T) / 2
     return covariance, findings
+
+
+def _with_few_clusters(factor: np.ndarray, middle: np.ndarray, groups: int, *, at_least_hessian: bool) -> np.ndarray:
+    """Very few clusters show no variation at all in some directions, and there the Hessian's has to serve."""
+    widening = groups / (groups - 1) * (stdtrit(groups - 1, 0.975) / ndtri(0.975)) ** 2
+    ratios, directions = np.linalg.eigh(widening * factor.T @ middle @ factor)
+    return (factor @ directions * np.maximum(ratios, float(at_least_hessian))) @ (factor @ directions).T
 
 
 def inverse_information(information: np.ndarray, held: np.ndarray) -> np.ndarray:
