@@ -12,6 +12,7 @@ from structural.causal.labels import thin_labels
 from structural.causal.learners import indicator_matrix
 from structural.causal.samples import dropped_rows, require_varying_outcome
 from structural.errors import DataError, listing, require_count, require_one_of
+from structural.numerics.memory import require_memory
 from structural.results.estimate import Estimate
 from structural.results.result import Finding
 from structural.scores import ESTIMANDS, Average
@@ -41,6 +42,11 @@ class Comparison(NamedTuple):
             raise DataError("treatment= must name a column.")
         require_varying_outcome(sample)
         frame = as_frame(data)
+        if logs.is_bandit_log(frame) and sample.treatment.name == logs.ARM:
+            raise DataError(
+                "These rows are a bandit's log, on which this estimator is biased and its interval too narrow. Use "
+                "causal.aipw or policy.evaluate, which weight it adaptively."
+            )
         return cls(sample, sample.treatment, estimand, frame if sample.kept is None else frame[sample.kept])
 
     def splits(self, folds: Any, repeats: int, seed: int, strata: np.ndarray | None) -> list[np.ndarray]:
@@ -52,6 +58,7 @@ class Comparison(NamedTuple):
                 raise DataError("A column of folds fixes one split, so it cannot go with repeats=.")
             return [given_folds(self.frame, folds, self.sample.clusters)]
         require_count("folds", folds, 2)
+        require_memory(4.0 * repeats * len(self.sample), f"{repeats:,} repeats", "Ask for fewer.")
         return [deal(self.sample, folds, generator, strata) for generator in np.random.default_rng(seed).spawn(repeats)]
 
     def require_arms(self, estimator: str, *, binary: bool) -> None:
