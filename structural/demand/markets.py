@@ -20,6 +20,8 @@ from structural.numerics.threads import map_threads
 # In products of items x items x consumers: the padding that costs as much as compiling one more shape, and the most
 # work in one call, which decides how soon Ctrl-C is heard.
 _WORTH_A_SHAPE, _MOST_WORK = 2**29, 2**27
+# With fewer pairs of an item and a consumer, a search spends longer compiling than running.
+_WORTH_OPTIMISING = 200_000
 
 
 @dataclass(frozen=True)
@@ -165,7 +167,8 @@ class Markets:
     ) -> Callable[[Any], tuple[Any, Any, Any]]:
         """`map` of one draw at a time over the markets as they are, for a search that asks again and again."""
         stacks = [to_device(self.stack(block)) for block in self.blocks]
-        programs = [compiled(_each_market, (function, static), like, stack, hasty=True) for stack in stacks]
+        hasty = sum(block.rows.size * block.consumers for block in self.blocks) < _WORTH_OPTIMISING
+        programs = [compiled(_each_market, (function, static), like, stack, hasty=hasty) for stack in stacks]
 
         def run(draw: Any) -> tuple[Any, Any, Any]:
             def solved(index: int) -> Any:
