@@ -3,6 +3,7 @@
 import functools
 import gc
 import hashlib
+import re
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ _OPTIONS = {"xla_cpu_experimental_ynn_fusion_type": ""} if jax.__version_info__ 
 # XLA compiles a kernel for every few operations. Scalar kernels, and sums left in one piece, take a third less time.
 _SCALAR = {"xla_cpu_prefer_vector_width": 64, "xla_disable_hlo_passes": "tree_reduction_rewriter"}
 # LLVM's lighter optimisation takes a fifth less time, and still vectorises.
-_HASTY = {"xla_backend_optimization_level": 1}
+_HASTY: dict[str, Any] = {"xla_backend_optimization_level": 1}
 # Otherwise a GPU adds in the order that its threads arrive and picks kernels by timing, so a seed would not repeat.
 _GPU_OPTIONS = {"xla_gpu_exclude_nondeterministic_ops": True, "xla_gpu_autotune_level": 0}
 
@@ -39,7 +40,7 @@ class Compiled:
     ) -> None:
         self.output, self.accelerator = lowered.out_info, accelerator
         self._device = accelerator or (None if jax.default_backend() == "cpu" else devices.host())
-        on_cpu = _OPTIONS | (_SCALAR if scalar else {}) | (_HASTY if hasty else {})
+        on_cpu: dict[str, Any] = _OPTIONS | (_SCALAR if scalar else {}) | (_HASTY if hasty else {})
         options = {"cpu": on_cpu, "gpu": _GPU_OPTIONS}.get(self._device.platform if self._device else "cpu", {})
         pool = ThreadPoolExecutor(1)
         self._executable = pool.submit(in_float64(lowered.compile), options)
@@ -136,9 +137,13 @@ class Fingerprinted:
     computation: str
 
 
-def fingerprinted(value: Any, computation: Callable[..., Any], *arguments: Any) -> Fingerprinted:
+def fingerprinted(
+    value: Any, computation: Callable[..., Any], *arguments: Any, portable: bool = False
+) -> Fingerprinted:
+    """A `portable` digest leaves out the addresses of functions, so that it is the same in another process."""
     traced, output = jax.make_jaxpr(computation, return_shape=True)(*arguments)
-    digest = hashlib.sha256(f"{traced}{jax.tree.structure(output)}".encode())
+    text = f"{traced}{jax.tree.structure(output)}"
+    digest = hashlib.sha256((re.sub(r" at 0x[0-9a-fA-F]+", "", text) if portable else text).encode())
     for constant in _constants(traced):
         is_key = hasattr(constant, "dtype") and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow
+import pyarrow  # type: ignore[import-untyped]
 
 from structural.errors import DataError, listing, require_one_of
 from structural.tables.frames import as_frame, column_name, position

@@ -123,7 +123,7 @@ def margin_slopes(pays_bid: bool, economy: Economy, bids: Array, queries: Querie
         by_rival = sum(
             jnp.where(rank_scores == level, slope, 0.0) for level, slope in zip(thresholds, by_threshold, strict=True)
         )
-        row = jnp.zeros(bids.size + 1).at[queries.rivals].add(stored(by_rival), mode="promise_in_bounds")
+        row = jnp.zeros(bids.size + 1).at[queries.rivals].add(stored(jnp.asarray(by_rival)), mode="promise_in_bounds")
         return row.at[own].add(by_bid)[:-1]
 
     return _by_advertiser(one, economy, bids, queries)

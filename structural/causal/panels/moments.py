@@ -41,7 +41,10 @@ def rotated(cells: Iterable[Compared], count: int) -> list[Compared] | None:
                 columns.append(tally.treated)
             places.append((len(columns), weights_at))
             columns.append(tally.own + tally.other)
-            compared = Tally(tally.mass, tally.value, tally.inflation, *[nothing] * 4, known_sizes=sizes), counts
+            compared = (
+                Tally(tally.mass, tally.value, tally.inflation, nothing, nothing, nothing, nothing, sizes),
+                counts,
+            )
         found.append(compared)
     if columns:
         rows = root(_gram(columns))
