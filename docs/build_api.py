@@ -26,7 +26,7 @@ TOP_LEVEL = [
 ]
 PACKAGES = [
     *("choice", "shopping", "markets", "dynamic", "auctions", "counterfactual", "demand"),
-    *("causal", "forests", "policy", "bandits", "scores", "datasets"),
+    *("causal", "forests", "policy", "bandits", "scores", "datasets", "distributed"),
 ]
 
 
