@@ -18,6 +18,8 @@ from structural.shopping.panel import tally
 from structural.shopping.posterior import Pooled
 
 _GRID = 200
+# The relative error of a normal guide in the variance of a user's inclusive value, as simulations show it.
+_GUIDE_ERROR = 0.1
 
 
 def coefficient_noise(
@@ -45,11 +47,17 @@ def coefficient_noise(
     return found + np.einsum("cij,dcj->dci", np.linalg.cholesky(covariance), noise)
 
 
-def nesting_precisions(information: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Of each `lambda`, when the category's other coefficients, with priors of these `scales`, may adjust."""
+def nesting_precisions(
+    peak: np.ndarray, information: np.ndarray, missing: np.ndarray, scales: np.ndarray
+) -> np.ndarray:
+    """Of each estimate of `lambda`, when the category's other coefficients, with priors of these `scales`, may adjust.
+
+    The estimate rests on the guides' account of the `missing` information, and their error in it is counted too.
+    """
     cross = information[:, 1:, :1]
     shared = cross.mT @ np.linalg.solve(information[:, 1:, 1:] + np.diag(scales**-2.0), cross)
-    return np.maximum(information[:, 0, 0] - shared[:, 0, 0], 1e-9)
+    own = np.maximum(information[:, 0, 0] - shared[:, 0, 0], 1e-9)
+    return own / (1 + (_GUIDE_ERROR * peak * missing) ** 2 / own)
 
 
 def nesting_draws(

@@ -81,6 +81,14 @@ class Inputs:
     controls: np.ndarray
     demographics: np.ndarray
 
+    @cached_property
+    def price_moments(self) -> np.ndarray:
+        """The mean and the variance of each item's price term, over the trips on which it was available."""
+        reach = self.panel.period_trips[:, None] * self.panel.available
+        weights = reach / np.maximum(reach.sum(axis=0), 1)
+        mean, square = ((weights * self.price_term**power).sum(axis=0) for power in (1, 2))
+        return np.stack([mean, square - mean**2]).astype(np.float32)
+
 
 @storable
 @dataclass(frozen=True, eq=False)

@@ -18,20 +18,24 @@ _PURCHASES = 1024
 
 def category_information(
     aisles: Sequence[Aisle], purchases: np.ndarray, period_scale: float, rng: np.random.Generator
-) -> np.ndarray:
+) -> tuple[np.ndarray, float]:
     """Of `lambda`, the log of sensitivity and the controls' coefficients, net of period effects with that scale.
 
-    The two `aisles` hold independent draws, so that products of their mean scores carry no noise from the draws.
+    Also returns the information on `lambda` that is missing because tastes are not known. The two `aisles` hold
+    independent draws, so that products of their mean scores carry no noise from the draws.
     """
     panel = aisles[0].inputs.panel
     size = 2 + len(aisles[0].inputs.controls)
     if not purchases.size:
-        return np.zeros((size, size))
+        return np.zeros((size, size)), 0.0
     user = panel.purchase_user[purchases]
     spare = 1 - np.bincount(user)[user] / panel.user_trips[user]
     kept, period, counts = _by_period(panel, purchases, rng)
-    first, second = (_scores(aisle, purchases[kept], spare[kept], rng) for aisle in aisles)
-    sampled = np.bincount(period)
+    both, sampled = (
+        np.stack([_scores(aisle, purchases[kept], spare[kept], rng) for aisle in aisles]),
+        np.bincount(period),
+    )
+    (first, second), missing = both[:, :-1], (both[:, -1] * (counts / sampled)[period]).sum() / 2
     own = np.einsum("in,jn->ij", first * (counts / sampled)[period], second)
     # A period's effect absorbs a part of what its purchases share, which pairs of distinct purchases measure.
     pinned = counts * spare.mean() * period_scale**2
@@ -40,7 +44,7 @@ def category_information(
     own -= np.einsum("it,jt->ij", sums[0] * shared, sums[1]) - np.einsum("in,jn->ij", first * shared[period], second)
     units = np.sqrt(np.abs(np.diag(own))) + 1e-9
     values, vectors = np.linalg.eigh((own + own.T) / 2 / np.outer(units, units))
-    return (vectors * np.maximum(values, 0)) @ vectors.T * np.outer(units, units)
+    return (vectors * np.maximum(values, 0)) @ vectors.T * np.outer(units, units), float(missing)
 
 
 def _by_period(panel: Panel, purchases: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
@@ -53,7 +57,10 @@ def _by_period(panel: Panel, purchases: np.ndarray, rng: np.random.Generator) ->
 
 
 def _scores(aisle: Aisle, purchases: np.ndarray, spare: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """`[unknown, purchase]`, of the choice and its timing. `spare` is the part of the user's trips with no purchase."""
+    """`[unknown, purchase]`, of the choice and its timing, and last the variance over draws of the score of `lambda`.
+
+    `spare` is the part of the user's trips with no purchase.
+    """
     parts = aisle.chunks(np.arange(len(purchases)))
     return np.hstack([_chunk_scores(aisle, purchases[part], spare[part], rng) for part in parts]).astype(float)
 
@@ -79,4 +86,4 @@ def _chunk_scores(aisle: Aisle, purchases: np.ndarray, spare: np.ndarray, rng: n
     found = (np.concatenate([lift[None], aisle.nesting * (means - other_means)]) * weights).sum(axis=1)
     place, columns = panel.purchase_item[purchases] - aisle.items[0], np.arange(len(user))
     found[1:] += np.stack([part[:, place, columns].mean(axis=0) for part in regressors]) - means.mean(axis=1)
-    return found
+    return np.vstack([found, spare * (here.inclusive - tastes.reference).var(axis=0)])

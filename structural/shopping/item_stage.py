@@ -195,16 +195,12 @@ def _exp(utility: Any) -> Any:
 def offers(design: Design, inputs: Inputs, shelves: Shelves, affinity: np.ndarray | None) -> Offers:
     places, width = shelves.items.ravel(), shelves.items.shape[1]
     available = inputs.panel.available[:, places] & (places >= 0)
-    reach = inputs.panel.period_trips[:, None] * inputs.panel.available
-    mean, square = (
-        (reach * inputs.price_term**power).sum(axis=0) / np.maximum(reach.sum(axis=0), 1) for power in (1, 2)
-    )
     return Offers(
         inputs.price_term[:, places].reshape(-1, width),
         np.where(available, 0, economics.ABSENT).astype(np.float32).reshape(-1, width),
         inputs.controls[:, :, places],
         np.where(shelves.items < 0, 0, design.presence[shelves.items] + 1e-6).astype(np.float32),
-        np.stack([mean, square - mean**2]).astype(np.float32)[:, shelves.items],
+        inputs.price_moments[:, shelves.items],
         np.maximum(shelves.items, 0),
         design.category_of_item.astype(np.int32),
         design.attributes.astype(np.float32),

@@ -220,8 +220,8 @@ def _sparsity_findings(fit: ShoppingFit) -> list[Finding]:
     if fit.method != "svi" or not fit.structure.nested or (mean := len(panel.purchase_item) / pairs) >= _FEW_PURCHASES:
         return []
     message = (
-        f"A category's buyers bought in it only {mean:.1f} times each. With so few, SVI understates how users differ: "
-        "elasticities can be about 6% too large and the controls' coefficients 5% too small, which their intervals "
-        "leave out. Use a longer panel or broader categories."
+        f"A category's buyers bought in it only {mean:.1f} times each. With so few, SVI puts lambda too low, which "
+        "its intervals allow for, and elasticities about 5% too large, which theirs do not. "
+        "Use a longer panel or broader categories."
     )
     return [Finding(message, problem=True)]

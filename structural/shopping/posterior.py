@@ -96,12 +96,14 @@ class Posterior:
     scales: The prior scales of each table that has them, as `[draw, 1, width]`; one draw for a point estimate.
     count: The number of draws in every `Draws`.
     period_slopes: After SVI, how each `[period, category]` effect falls as `lambda` rises above its mean.
+    price_moments: After SVI, those of the fitted `Inputs`, by which each draw's appeal offsets its sensitivity.
     """
 
     tables: dict[str, Any]
     scales: dict[str, np.ndarray]
     count: int
     period_slopes: np.ndarray | None = None
+    price_moments: np.ndarray | None = None
 
 
 class Sampler:

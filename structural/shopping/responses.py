@@ -61,7 +61,8 @@ def reference_elasticities(aisle: Aisle) -> np.ndarray:
     def means(users: np.ndarray) -> np.ndarray:
         tastes = aisle.tastes(users)
         within = economics.choose(tastes.taste, True).within
-        buy = economics.logistic(economics.purchase_odds(tastes.appeal, aisle.nesting, tastes.reference))
+        inclusive = economics.reference_value(tastes.taste, aisle.design.presence[aisle.items].astype(np.float32))
+        buy = economics.logistic(economics.purchase_odds(tastes.appeal, aisle.nesting, inclusive))
         return (-tastes.sensitivity * (1 + within * (aisle.nesting * (1 - buy) - 1)[:, None])).mean(axis=0).T
 
     return np.concatenate(map_threads(means, aisle.chunks(np.arange(len(aisle.inputs.user_rows)))))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from structural.numerics.threads import map_threads
-from structural.shopping import economics
+from structural.shopping import economics, timing
 from structural.shopping.design import Design, Inputs
 from structural.shopping.posterior import Sampler
 from structural.shopping.structure import Structure
@@ -95,7 +95,10 @@ class Aisle:
             taste += values["affinity"] * economics.affinity(affinity.items[self.items], affinity.users[rows])
         sensitivity = np.exp(economics.total(economics.sensitivity_terms(values)))
         taste = sampler.with_residual("residual", taste, rows, self.items, sensitivity)
-        reference = economics.reference_value(taste, self.design.presence[self.items].astype(np.float32))
+        # Purchases fix the sum of appeal and the usual lift. Drawn apart, high sensitivities would buy too much.
+        moments = sampler.posterior.price_moments
+        usual = taste if moments is None else taste + timing.usual_lift(sensitivity, *moments[:, self.items, None])
+        reference = economics.reference_value(usual, self.design.presence[self.items].astype(np.float32))
         if not self._complete:
             return Tastes(taste, sensitivity, reference, None)
         appeal, own = economics.total(economics.appeal_terms(values)), np.array([self.category])

@@ -35,7 +35,9 @@ def usual_lift(sensitivity: Any, mean: Any, variance: Any) -> Any:
 
     Were the level left to learn this, it would rise with each purchase on a deal and weigh those purchases less.
     """
-    return jnp.minimum(sensitivity * (_CONVEXITY * sensitivity * variance - mean), _MAX_DRIFT)
+    return sensitivity.__array_namespace__().minimum(
+        sensitivity * (_CONVEXITY * sensitivity * variance - mean), _MAX_DRIFT
+    )
 
 
 def curvature(shares: Any, other_shares: Any, pull: Any, nesting: Any) -> Any:

@@ -100,7 +100,8 @@ class Problem:
             tables |= self._price_draws(tables, scales, period_scale, rng)
             if structure.random_price:
                 tables["log_sensitivity"], scales["user_sensitivity"] = self._spread_draws(tables, rng)
-        posterior = Posterior(tables, scales, self.count)
+        moments = earlier.posterior.price_moments if earlier else self.inputs.price_moments
+        posterior = Posterior(tables, scales, self.count, price_moments=moments)
         return StageFit(posterior, _plain(solution.shared), solution.trace, [solution.finding("The item stage")])
 
     def fit_categories(self, items: Posterior, rng: np.random.Generator, frozen: Shared | None = None) -> StageFit:
@@ -142,7 +143,7 @@ class Problem:
                 scales["category_period"].item(),
             )
             slopes = corrections.period_slopes(records, period, totals.offered, nesting, scale).astype(np.float32)
-        posterior = Posterior(items.tables | tables, items.scales | scales, self.count, slopes)
+        posterior = Posterior(items.tables | tables, items.scales | scales, self.count, slopes, items.price_moments)
         findings = [solution.finding("The category stage")]
         if len(occasions) < len(panel.occasion_user):
             share = len(occasions) / len(panel.occasion_user)
@@ -167,16 +168,17 @@ class Problem:
         noise = stratified_normals(count, guide.loc.size, rng).reshape(count, *guide.loc.shape)
         return Draws(_constrained(guide.loc + guide.scale * noise, self.priors[name]))
 
-    def _information(self, guides: Posterior, period_scale: float, rng: np.random.Generator) -> np.ndarray:
+    def _information(self, guides: Posterior, period_scale: float, rng: np.random.Generator) -> list[np.ndarray]:
         samplers = [Sampler(guides, _SCORE_DRAWS, self.settings.seed + half) for half in (0, 1)]
         purchases = self.inputs.panel.purchases_by_category
 
-        def of(task: tuple[int, np.random.Generator]) -> np.ndarray:
+        def of(task: tuple[int, np.random.Generator]) -> tuple[np.ndarray, float]:
             aisles = [self._aisle(sampler, task[0]) for sampler in samplers]
             return category_information(aisles, purchases[task[0]], period_scale, task[1])
 
         with progress_bar("Intervals", len(purchases), self.settings.progress) as bar:
-            return np.stack(map_threads(of, enumerate(rng.spawn(len(purchases))), bar))
+            found = map_threads(of, enumerate(rng.spawn(len(purchases))), bar)
+        return [np.stack(part) for part in zip(*found, strict=True)]
 
     def _price_draws(
         self, tables: dict[str, Any], scales: dict[str, Any], period_scale: float, rng: np.random.Generator
@@ -185,7 +187,7 @@ class Problem:
         structure, count = self.structure, self.count
         names = ("log_sensitivity", *structure.control_names)
         found = {name: self._own_draws(name, tables[name], count, rng) for name in (*names, "affinity", "lambda")}
-        information = self._information(Posterior(tables | found, scales, count), period_scale, rng)
+        information, missing = self._information(Posterior(tables | found, scales, count), period_scale, rng)
         units = np.array([1.0, *structure.control_units.tolist()])
         spreads = units * np.append(
             scales["category_sensitivity"], np.resize(scales.get("category_controls", 1), len(names) - 1)
@@ -193,7 +195,7 @@ class Problem:
         shifts = np.zeros((count, len(information)))
         if structure.nested:
             peak = found["lambda"].values.mean(axis=0, dtype=float)[:, 0]
-            precision = corrections.nesting_precisions(information, spreads)
+            precision = corrections.nesting_precisions(peak, information, missing, spreads)
             draws = corrections.nesting_draws(peak, precision, self.priors["lambda"], count, rng)
             found["lambda"], shifts = Draws(draws[..., None].astype(np.float32)), draws - peak
         precisions = [corrections.prior_precision(self.priors[name], found[name].values) for name in names]
