@@ -192,12 +192,17 @@ class Outcome(Result):
         panels = dict(sorted(panels.items(), key=lambda panel: -min(len(panel[1]), plots.MAX_ROWS)))
         heights = [1.2 + 0.28 * min(len(rows), plots.MAX_ROWS) for rows in panels.values()][::2]
         figure, axes = plots.new_figure(len(panels), float(np.mean(heights)), columns=2, width=4.2)
-        axes[0].get_gridspec().set_height_ratios([height - 0.7 for height in heights])
+        grid: Any = axes[0].get_gridspec()
+        grid.set_height_ratios([height - 0.7 for height in heights])
         for panel, (name, rows) in zip(axes, panels.items(), strict=True):
+            title = f"Change in {name.replace('_', ' ')}"
             if len(rows) > plots.MAX_ROWS:
-                rows = rows.sort_values("change", key=abs, ascending=False, kind="stable")
+                largest = rows.sort_values("change", key=abs, ascending=False, kind="stable").head(plots.MAX_ROWS)
+                largest = largest[: max(np.count_nonzero(largest["change"]), 1)]
+                rows, title = largest, f"{title} (largest {len(largest)} of {len(rows):,})"
+            panel.ticklabel_format(axis="x", scilimits=(-2, 5))
             change, lower, upper = (rows[column] for column in ("change", "change_lower", "change_upper"))
-            plots.interval_panel(panel, list(rows.index), change, lower, upper, f"Change in {name.replace('_', ' ')}")
+            plots.interval_panel(panel, list(rows.index), change, lower, upper, title)
         intervals = f", with {level:.0%} intervals" * self.has_draws
         figure.suptitle((self.description[:90] + intervals).replace("$", r"\$"), fontsize=11)
         return figure
