@@ -16,7 +16,8 @@ from structural.numerics.cross_fitted import FoldFits, fit_folds
 from structural.numerics.memory import require_memory
 from structural.results.result import Finding
 from structural.scores import require_variation
-from structural.tables.sample import Sample, Treatment
+from structural.tables.sample import Sample
+from structural.tables.treatment import Treatment
 
 
 class _Recipe(NamedTuple):
