@@ -17,7 +17,7 @@ _PATIENCE = 240
 
 
 class Pair:
-    def __init__(self, folder, heartbeat=100):
+    def __init__(self, folder, heartbeat=3600):
         with socket.socket() as probe:
             probe.bind((LOOPBACK, 0))
             port = probe.getsockname()[1]

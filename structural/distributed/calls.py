@@ -113,6 +113,11 @@ def _current() -> _Call | None:
     return None if _alone.get() else _call.get()
 
 
+def is_shared() -> bool:
+    """Whether other processes are making this call too."""
+    return _current() is not None
+
+
 def in_parts() -> bool:
     """Whether this process holds only a part of the data."""
     return (call := _current()) is not None and call.has_parts

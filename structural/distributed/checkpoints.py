@@ -16,9 +16,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
-from structural.distributed.calls import from_each, from_first, in_parts, is_first, of_parts, require_same
+from structural.distributed.calls import from_each, from_first, in_parts, is_first, is_shared, of_parts, require_same
 from structural.distributed.fingerprints import fingerprint, named_arguments
-from structural.distributed.messages import process_count, process_index
+from structural.distributed.messages import process_index
 from structural.distributed.packing import leaves_of, pack, rebuilt, unpack
 from structural.errors import DataError, listing
 
@@ -162,11 +162,18 @@ def settled(tree: Value) -> Value:
     return tree
 
 
-def require_same_model(computation: Callable[[], str]) -> None:
-    """Compare a digest of what the model computes, which its name does not show, between processes and runs."""
-    if _file.get() is None and process_count() == 1:
+def require_same_model(signature: Callable[[], np.ndarray]) -> None:
+    """Compare rows of numbers that the model computes, which its name does not show, between processes and runs."""
+    if (file := _file.get()) is None and not is_shared():
         return
-    digest = fingerprint(of_parts(computation()))
-    require_same(digest, "what the model computes", "Pass whatever differs between them in the data.")
-    if settled(digest) != digest and (file := _file.get()) is not None:
-        raise file.refusal("belongs to a model that computes something else, or to another release of JAX")
+    own = signature()
+    if not all(from_each(_agree(own, from_first(own)), "a check of the model")):
+        raise DataError("The processes disagree about what the model computes. Pass whatever differs in the data.")
+    if file is not None and not _agree(own, settled(own)):
+        raise file.refusal("belongs to a model that computes something else")
+
+
+def _agree(first: np.ndarray, second: np.ndarray) -> bool:
+    """Up to the rounding of another machine."""
+    rounding = 1e-12 * np.abs(np.nan_to_num(first, posinf=0, neginf=0)).max(axis=1, keepdims=True)
+    return first.shape == second.shape and bool(np.isclose(first, second, 1e-9, rounding, equal_nan=True).all())

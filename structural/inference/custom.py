@@ -31,7 +31,7 @@ from structural.inference.plates import user_column
 from structural.inference.program import Program
 from structural.inference.sampling import Sample
 from structural.inference.settings import Settings
-from structural.inference.starts import finite_start, has_finite_slope
+from structural.inference.starts import finite_start, has_finite_slope, signature
 from structural.inference.svi import fit_svi
 from structural.numerics.batches import map_draws
 from structural.numerics.compilation import compiled
@@ -80,9 +80,9 @@ def fit(
     data = plain_data(data)
     program, arrays = bind(model, data)
     require_summable(method)
-    require_same_model(lambda: program.computation(arrays))
     if in_parts():
         program = dataclasses.replace(program, common=common_sites(model, data, program, arrays))
+    require_same_model(lambda: signature(program, arrays))
     shapes = jax.eval_shape(program.constrain, np.zeros(program.size), arrays)
     order = dict.fromkeys([*(site.name for site in program.sites), *shapes])
     variables = [

@@ -15,7 +15,7 @@ from structural.distributed.checkpoints import require_same_model, settled
 from structural.inference.chains import Chains, Posterior, require_room_for_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
-from structural.inference.starts import Gaussian, finite_start, trusted_laplace
+from structural.inference.starts import Gaussian, finite_start, signature, trusted_laplace
 from structural.numerics.compilation import compiled
 from structural.numerics.maximize import Slope
 from structural.numerics.precision import to_device
@@ -61,7 +61,7 @@ class Nuts:
         self, data: Any, guess: Gaussian | None, *, scattered: bool = False, slope: Slope | None = None
     ) -> Posterior:
         settings, chains = self._settings, self._chains
-        require_same_model(lambda: self._program.computation(data))
+        require_same_model(lambda: signature(self._program, data))
         guess = None if guess is None else Gaussian(*settled((guess.mean, guess.root)))
         shared = (data, None if guess is None else to_device((guess.mean, guess.root)))
 

@@ -16,7 +16,6 @@ from numpyro.infer import init_to_feasible
 from numpyro.infer.util import constrain_fn, potential_energy
 
 from structural.errors import DataError, listing
-from structural.numerics.compilation import fingerprinted
 
 Model = Callable[[Any], Any]
 Vector = Float[Array, " parameter"]
@@ -87,10 +86,6 @@ class Program:
             return sum(terms.sum() for name, terms in sites.items() if name not in self.common)
 
         return jax.value_and_grad(log_likelihood)(vector)
-
-    def computation(self, data: Any) -> str:
-        """A digest of the density, with whatever the model reads from outside `data`."""
-        return fingerprinted(None, self.log_density, np.zeros(self.size), data).computation
 
     def constrain(self, vector: Vector, data: Any) -> dict[str, Array]:
         """Every unknown and every deterministic site, on its own scale."""

@@ -51,6 +51,12 @@ def posterior_slope(program: Program, data: Any) -> PosteriorSlope:
     return PosteriorSlope(compiled(function, program, np.zeros(program.size), data, calls=_SLOPES), data)
 
 
+def signature(program: Program, data: Any) -> np.ndarray:
+    """The log-density and its gradient at fixed points. They show an edit, or what a model reads outside its data."""
+    points = np.array([[0.01], [0.1], [1.0]]) * np.random.default_rng(0).standard_normal((3, program.size))
+    return np.array([np.append(*found) for found in posterior_slope(program, data).at_each(points)])
+
+
 def finite_start(is_finite: Callable[[np.ndarray], bool], first: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """`first` if the model is finite there, or else a random point at which it is."""
     if is_finite(first):

@@ -21,7 +21,14 @@ from structural.inference.asymptotics import matched_normals
 from structural.inference.chains import Posterior, require_room_for_draws
 from structural.inference.program import Program
 from structural.inference.settings import Settings
-from structural.inference.starts import PosteriorSlope, finite_start, has_finite_slope, laplace, posterior_slope
+from structural.inference.starts import (
+    PosteriorSlope,
+    finite_start,
+    has_finite_slope,
+    laplace,
+    posterior_slope,
+    signature,
+)
 from structural.numerics.compilation import compiled
 from structural.numerics.memory import require_memory
 from structural.numerics.threads import progress_bar
@@ -93,7 +100,7 @@ def fit_svi(
     joint = program.spread(lambda site: program.size <= _MAX_FULL_RANK or not site.in_plate or start is not None)
     what = f"A full-rank guide over {joint.sum():,} parameters"
     require_memory(10 * joint.sum() ** 2, what, "Put per-user and per-item parameters inside a numpyro.plate.")
-    require_same_model(lambda: program.computation(data))
+    require_same_model(lambda: signature(program, data))
     rng, stage = np.random.default_rng(settings.seed), Stage("SVI")
     slope = posterior_slope(program, data)
     start = finite_start(has_finite_slope(slope), np.zeros(program.size) if start is None else start, rng)

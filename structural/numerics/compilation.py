@@ -3,7 +3,6 @@
 import functools
 import gc
 import hashlib
-import re
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -137,13 +136,9 @@ class Fingerprinted:
     computation: str
 
 
-def fingerprinted(
-    value: Any, computation: Callable[..., Any], *arguments: Any, portable: bool = False
-) -> Fingerprinted:
-    """A `portable` digest leaves out the addresses of functions, so that it is the same in another process."""
+def fingerprinted(value: Any, computation: Callable[..., Any], *arguments: Any) -> Fingerprinted:
     traced, output = jax.make_jaxpr(computation, return_shape=True)(*arguments)
-    text = f"{traced}{jax.tree.structure(output)}"
-    digest = hashlib.sha256((re.sub(r" at 0x[0-9a-fA-F]+", "", text) if portable else text).encode())
+    digest = hashlib.sha256(f"{traced}{jax.tree.structure(output)}".encode())
     for constant in _constants(traced):
         is_key = hasattr(constant, "dtype") and jax.dtypes.issubdtype(constant.dtype, jax.dtypes.prng_key)
         digest.update(np.asarray(jax.random.key_data(constant) if is_key else constant).tobytes())
