@@ -43,7 +43,7 @@ def journey(options: argparse.Namespace) -> None:
 
 def sampled(options: argparse.Namespace) -> None:
     data = datasets.complete_journey_baskets().training_only()
-    data = data.select(data.trips["user"].isin(data.panel.users[::16]).to_numpy())
+    data = data.select(data.trips["user"].isin(data.panel.users[::32]).to_numpy())
     found = {}
     for name, cells in (("sampled", options.samples * (len(data.purchases) + len(data.trips))), ("exact", 2**40)):
         # Data as small as these would get the exact softmax by default.

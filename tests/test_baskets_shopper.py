@@ -88,6 +88,10 @@ def test_held_out_baskets_are_predicted_better_than_by_simpler_models(fit, world
         fitted = fit.score(world[0])["item"]
     pointwise = scores.by_draw(fit.shoppers(), 4, 0)
     assert pointwise.shape[1] == fit.idata.log_likelihood.sizes["purchase"] == len(world[0].purchases)
+    labels = fit.idata.log_likelihood.coords
+    assert set(zip(labels["trip"].values, labels["bought"].values, strict=True)) == set(
+        map(tuple, world[0].purchases[["trip", "item"]].to_numpy())
+    )
     assert fitted - 0.1 < pointwise.mean() < fitted
 
 

@@ -13,7 +13,6 @@ from structural.numerics.memory import require_memory
 from structural.shopping import ShopperFit, ShoppingData
 from structural.shopping.baskets.data import uncategorised
 from structural.shopping.baskets.demand import BasketDemand
-from structural.shopping.baskets.doubts import spilled
 from structural.shopping.comparison import overlap_findings
 from structural.shopping.keys import positions
 from structural.shopping.latent.guides import each_draw
@@ -69,6 +68,14 @@ class BasketShoppers:
     def demographics(self) -> tuple[pd.DataFrame, list[str]]:
         return self._fit.data.user_table(), []
 
+    def _missed_spillovers(self, focus: np.ndarray, draws: int, seed: int) -> np.ndarray:
+        """By `[draw, item]`. They are centred, so that they widen the intervals and leave the plan as it was."""
+        if (doubts := self._fit.doubts(focus)) is None:
+            return np.zeros((draws, len(focus)))
+        rng = np.random.default_rng([seed, 1])
+        found = np.concatenate([doubts.spillovers(rng) for _ in range(draws)])
+        return found - found.mean(axis=0)
+
     def _simulated(self, fit: ShopperFit, offer: Offer, draws: int, seed: int) -> Effects:
         """Each draw has a few trips of every user, whose periods and lengths are spread evenly over the draws."""
         require_memory(
@@ -77,7 +84,7 @@ class BasketShoppers:
         crowd = dataclasses.replace(fit.crowd(self._fit.data), focus=np.arange(len(self.items)) == offer.place)
         program, markets = crowd.program(BasketDemand.by_trip), (crowd.market, crowd.at_price(1 - offer.fraction_off))
         panel, users = crowd.shoppers.baskets.panel, len(self.users)
-        doubts = self._fit.doubts(crowd.focus)
+        missed = self._missed_spillovers(crowd.focus, draws, seed)
         chunks = -(-users // crowd.size)
         user = np.arange(chunks * crowd.size) % users
         weights, ends = (panel.user_trips / np.bincount(user))[user], np.cumsum(panel.occasion_trips)
@@ -92,7 +99,7 @@ class BasketShoppers:
             parameters = crowd.draw_for(occasions, weights[rows], length, rng, sort=False)
             trips, parameters = parameters.trips, jax.device_put(parameters)
             before, after = (np.asarray(program(parameters, market)) for market in markets)
-            after = spilled(before, after, doubts, np.random.default_rng([seed, draw, 1]))
+            after = after + (after > 0) * (after - before)[:, offer.place, None] * missed[draw]
             found = effects_of(offer, crowd.market.prices[trips.period].T, before.T, after.T)
             return np.stack([np.bincount(own, part * trips.weight, users) for part in found])
 

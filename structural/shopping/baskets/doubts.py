@@ -6,6 +6,9 @@ trips. The median stays at the fit, and the interval reaches as far as that coun
 
 An interaction `x` multiplies a pair's shared trips by `lift(x)`, the mean of `exp(x / count)` over the number of items
 in the basket when the later of the two enters. The count gives that multiplier a gamma posterior.
+
+An item may also draw all the others a little, which no one pair shows but which adds up in the basket's profit. That
+is judged from the size of its baskets, and is one doubt for all its pairs.
 """
 
 from dataclasses import dataclass
@@ -22,24 +25,28 @@ _TEMPER = (1.96 / 1.645) ** 2
 _PRIOR_TRIPS = 0.5
 # Interactions are searched for over the 95% range of a pair's default prior.
 _GRID = np.linspace(-4, 4, 161)
-_MAX_CELLS = 2**21
+_MAX_CELLS, _TYPICAL = 2**21, 256
 
 
 @dataclass(frozen=True, eq=False)
 class Doubts:
-    """About the pairs of each of `rows` with each of `columns`. `links` are at the centre of the fit."""
+    """About the pairs of each of `rows` with each of `columns`. `links` are at the centre of the fit.
+
+    `shape` is that of the lengths of trips, and only `spillovers` needs it.
+    """
 
     chance: Chance
     links: Links
     rows: np.ndarray
     columns: np.ndarray
+    shape: float = 1.0
 
     @classmethod
-    def about(cls, chance: Chance, links: Links, focus: np.ndarray) -> "Doubts":
+    def about(cls, chance: Chance, links: Links, focus: np.ndarray, shape: float) -> "Doubts":
         """The items in `focus` with every item. Of very many, the best sellers bring nearly all the doubt."""
         rows = np.flatnonzero(focus)
         best = np.argsort(-chance.baskets.sales[rows], kind="stable")[: max(_MAX_CELLS // len(focus), 1)]
-        return cls(chance, links, rows[best], np.arange(len(focus)))
+        return cls(chance, links, rows[best], np.arange(len(focus)), shape)
 
     def interactions(self, fitted: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """A draw by `[row, column]`, given one from the fit."""
@@ -52,7 +59,10 @@ class Doubts:
         beyond those that the fit gives it. The row's item comes first on half the trips that they share.
         """
         doubted, multiplier = self._draw(rng)
-        return doubted * self._stakes * (multiplier - self._fitted)
+        gap, error = self._row_gaps
+        # Half the draws keep the fit's value. The rest spread towards the evidence, so that the median is stable.
+        shared = np.maximum(rng.uniform(-1, 1, len(gap)), 0) * gap / 0.95 + error * rng.standard_normal(len(gap))
+        return self._stakes * (doubted * (multiplier - self._pair_centres) + shared[:, None].astype(np.float32))
 
     def _draw(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         together, expected, dispersion = self._counts
@@ -64,7 +74,7 @@ class Doubts:
     @cached_property
     def _counts(self) -> tuple[np.ndarray, ...]:
         counts = (part[:, self.columns].astype(np.float32) for part in self.chance.counts(self.rows))
-        return *counts, self.chance.dispersion(self.rows[:, None], self.columns)
+        return *counts, self.chance.informative(self.rows[:, None], self.columns)
 
     @cached_property
     def _open(self) -> np.ndarray:
@@ -83,9 +93,25 @@ class Doubts:
 
     @cached_property
     def _fitted(self) -> np.ndarray:
-        """The fit's multipliers. Like the counts', they are measured against the row's other pairs."""
-        lifts = np.interp(self.links.between(self.rows, self.columns), _GRID, self._lifts)
-        return lifts / np.average(lifts, axis=1, weights=self._stakes + 1e-30, keepdims=True)
+        return np.interp(self.links.between(self.rows, self.columns), _GRID, self._lifts)
+
+    @cached_property
+    def _pair_centres(self) -> np.ndarray:
+        """The fit's multipliers, scaled so that a row's doubts about single pairs add up to nothing on average."""
+        together, expected, informative = self._counts
+        means = 1 + (together - expected) / (expected + _PRIOR_TRIPS * _TEMPER * informative) / informative
+        return self._fitted * (self._row_means(means) / self._row_means(self._fitted))[:, None]
+
+    @cached_property
+    def _row_gaps(self) -> tuple[np.ndarray, np.ndarray]:
+        """The multiplier that the size of a row's baskets suggests, less the fit's, and its error."""
+        ratio, error = (part[self.rows] for part in self.chance.company(self.shape))
+        common = np.argsort(-self.chance.baskets.sales, kind="stable")[:_TYPICAL]
+        typical = np.median(np.interp(self.links.between(common, common), _GRID, self._lifts).mean(axis=1))
+        return ratio - self._row_means(self._fitted) / typical, np.minimum(error, 1)
+
+    def _row_means(self, values: np.ndarray) -> np.ndarray:
+        return np.average(values, axis=1, weights=self._stakes + 1e-30)
 
 
 def spilled(before: np.ndarray, after: np.ndarray, doubts: Doubts | None, rng: np.random.Generator) -> np.ndarray:

@@ -16,7 +16,7 @@ from structural.inference.fits import Fit
 from structural.inference.settings import Settings
 from structural.numerics.memory import require_memory
 from structural.results.checks import PredictiveCheck
-from structural.results.inference_data import on_request
+from structural.results.inference_data import coordinate, on_request
 from structural.results.table import Table
 from structural.shopping.baskets import completion, relations, reports, responses, scores
 from structural.shopping.baskets.crowds import Crowd
@@ -197,7 +197,9 @@ class ShopperFit(Fit):
         return Crowd(self.design, self.shoppers(data), np.zeros(len(self.items), bool))
 
     def doubts(self, focus: np.ndarray) -> Doubts | None:
-        return Doubts.about(self._chance, self._links, focus) if self.model.interactions and focus.any() else None
+        if not (self.model.interactions and focus.any()):
+            return None
+        return Doubts.about(self._chance, self._links, focus, float(self.estimates.estimate[-1]))
 
     def purchase_scores(self, held_out: ShoppingData) -> np.ndarray:
         for finding in overlap_findings(self.data, uncategorised(held_out, "score()")):
@@ -281,7 +283,14 @@ class ShopperFit(Fit):
     def _data_groups(self) -> dict[str, xr.Dataset]:
         shape = (*self.estimates.draws.shape[:2], len(self._baskets.item))
         pointwise = partial(scores.by_draw, self.shoppers(), shape[0] * shape[1], self.settings.seed)
+        trips = np.repeat(self._baskets.rows, self._baskets.size)
+        labels = {
+            "trip": ("purchase", coordinate(self.data.trips["trip"])[trips]),
+            "bought": ("purchase", coordinate(self.items)[self._baskets.item]),
+        }
         return {
-            "log_likelihood": xr.Dataset({"item": on_request(("chain", "draw", "purchase"), shape, float, pointwise)}),
-            "observed_data": xr.Dataset({"item": ("purchase", self._baskets.item)}),
+            "log_likelihood": xr.Dataset(
+                {"item": on_request(("chain", "draw", "purchase"), shape, float, pointwise)}, labels
+            ),
+            "observed_data": xr.Dataset({"item": ("purchase", self._baskets.item)}, labels),
         }

@@ -117,14 +117,32 @@ class Chance:
 
     def dispersion(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """A count's variance over its mean: items that their buyers nearly always take leave little to chance."""
-        return self._room[first] * self._room[second]
+        return np.maximum(self._room[first], _LEAST_ROOM) * np.maximum(self._room[second], _LEAST_ROOM)
+
+    def informative(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """The part of a count's Poisson information that is left once items' levels and baskets' sizes are fitted.
+
+        In simulations it is near the square of the `dispersion`, which errs high so that the screen is cautious.
+        """
+        return np.maximum(self.dispersion(first, second) ** 2, _LEAST_ROOM / 2)
+
+    def company(self, shape: float) -> tuple[np.ndarray, np.ndarray]:
+        """By item: how much fuller its baskets are than is usual for its buyers, as a ratio, and the error of that.
+
+        Buying an item is a sign of a long trip, the more so the rarer the item and the lower the `shape` of lengths.
+        """
+        ratios, size = self._scales / (1 + self._room / shape), self.baskets.size.astype(float)
+        others = np.maximum(size @ (size - 1) / max(size.sum(), 1), 1e-3)
+        spread = np.sqrt(size @ (size - 1 - others) ** 2 / max(size.sum(), 1)) / others
+        left = np.maximum(self._room, _LEAST_ROOM) ** 2
+        return 1 + (ratios / np.median(ratios) - 1) / left, spread / np.sqrt(left * (self.baskets.sales + 1))
 
     @cached_property
     def _room(self) -> np.ndarray:
         """One less the chance that the item is on another trip of someone who bought it."""
         baskets, bought = self.baskets, self.baskets.by_user
         repeats = (bought**2 - bought).T @ (1 / np.maximum(baskets.panel.user_trips - 1, 1))
-        return np.maximum(1 - repeats / np.maximum(baskets.sales, 1), _LEAST_ROOM, dtype=np.float32)
+        return np.maximum(1 - repeats / np.maximum(baskets.sales, 1), 0, dtype=np.float32)
 
     @cached_property
     def _scales(self) -> np.ndarray:

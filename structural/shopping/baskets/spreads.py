@@ -45,7 +45,7 @@ def _pair_spreads(values: np.ndarray, pairs: Pairs, baskets: Baskets) -> np.ndar
     information = np.bincount(shared, told[shared, baskets.size[trip] - 2], len(pair))
     spreads = np.zeros_like(values)
     # One trip's worth stands in for a pair that shares none.
-    spreads[pair, 0] = 1 / np.sqrt(Chance(baskets).dispersion(first, second) * information + 1)
+    spreads[pair, 0] = 1 / np.sqrt(Chance(baskets).informative(first, second) * information + 1)
     return spreads
 
 
