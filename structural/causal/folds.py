@@ -11,12 +11,14 @@ from structural.tables.sample import Sample
 
 def content_order(sample: Sample) -> np.ndarray:
     """An order of the rows that depends on what they hold, so that shuffling the table changes no answer."""
+    """An order of the rows that their order in the table, and units, do not change. Labels only break ties."""
     columns = [sample.outcome, *sample.features.T, *(instrument.values for instrument in sample.instruments)]
     mix = np.random.default_rng(0).uniform(1, 2, len(columns))
+    labelled = [1 + place for place, name in enumerate(sample.covariates.names) if name in sample.covariates.levels]
+    mix[labelled] = 0.0
     key = sum(factor / (np.ptp(column) or 1.0) * column for factor, column in zip(mix, columns, strict=True))
-    return np.lexsort(
-        (sample.weights, key) if sample.treatment is None else (sample.weights, sample.treatment.values, key)
-    )
+    treatment = [] if sample.treatment is None else [sample.treatment.values]
+    return np.lexsort((*(columns[place] for place in labelled), sample.weights, *treatment, key))
 
 
 def deal(sample: Sample, count: int, generator: np.random.Generator, strata: np.ndarray | None = None) -> np.ndarray:
@@ -26,7 +28,7 @@ def deal(sample: Sample, count: int, generator: np.random.Generator, strata: np.
     if sample.clusters is None:
         units, order = np.arange(len(sample)), content_order(sample)
     else:
-        units, order = sample.clusters, np.arange(sample.clusters.max() + 1)
+        units, order = sample.clusters, pd.unique(sample.clusters[content_order(sample)])
         strata = np.bincount(units, strata) / np.bincount(units)
     if len(order) < count:
         raise DataError(

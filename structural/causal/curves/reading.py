@@ -1,9 +1,11 @@
 """The table behind a response curve."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from structural.causal.folds import content_order
 from structural.causal.samples import dropped_rows, require_varying_outcome
 from structural.errors import DataError, require_one_of
 from structural.results.result import Finding
@@ -21,7 +23,16 @@ def read_instrumented(
     if len(sample) < fewest_rows:
         raise DataError(f"A flexible curve needs at least {fewest_rows} rows, not {len(sample)}. Use causal.iv.")
     require_varying_outcome(sample)
-    return sample, sample.treatment, dropped_rows(sample.dropped)
+    # Minibatches go by position, so the rows are put in an order that does not depend on the table's.
+    order = content_order(sample)
+    dose, *instruments = (replace(own, values=own.values[order]) for own in (sample.treatment, *sample.instruments))
+    columns = {name: getattr(sample, name) for name in ("index", "outcome", "features", "clusters", "weights")}
+    ordered = {name: values[order] for name, values in columns.items() if values is not None}
+    return (
+        replace(sample, treatment=dose, instruments=tuple(instruments), **ordered),
+        dose,
+        dropped_rows(sample.dropped),
+    )
 
 
 def instrument_features(sample: Sample) -> tuple[np.ndarray, tuple[int, ...]]:

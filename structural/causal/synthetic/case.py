@@ -84,7 +84,10 @@ def read_case(table: Any, keys: dict[str, Any], treated: Any, start: Any, donors
         )
     if np.nanmax(values[pool]) == np.nanmin(values[pool]):
         raise DataError(f"The outcome {outcome!r} is the same in every row of the donors, so they predict nothing.")
-    return Case(frame, panel, outcome, values, Assignment(chosen, starts, pool), (*doubts, *findings))
+    # Folds and resamples go by position, so units are ordered by their outcomes and not by their labels.
+    first, second = (np.argsort(np.nansum(values[units], axis=1), kind="stable") for units in (chosen, pool))
+    actual = Assignment(chosen[first], starts[first], pool[second])
+    return Case(frame, panel, outcome, values, actual, (*doubts, *findings))
 
 
 def _units(wanted: Any, panel: Panel, asker: str) -> np.ndarray:
