@@ -1,5 +1,6 @@
 """What is saved comes back whole; what cannot be read says so."""
 
+import contextlib
 import json
 import zipfile
 
@@ -11,7 +12,7 @@ import pytest
 from conftest import FIRMS, ROOT, long_data, problems_allowed
 
 import structural
-from structural import DataError, choice
+from structural import DataError, causal, choice
 from structural import counterfactual as cf
 
 
@@ -125,6 +126,23 @@ def test_unreadable_files_get_a_clear_error(yogurt_logit, tmp_path):
     path.write_bytes(whole)
     with pytest.raises(DataError, match=r"format 2.*Upgrade"):
         structural.load(rewritten(path, lambda text: text.replace('"version": 1', '"version": 2')))
+
+
+def test_a_damaged_directory_a_foreign_archive_and_a_later_class_get_a_clear_error(tmp_path):
+    path = tmp_path / "saved"
+    structural.save(causal.iv({"y": np.arange(9.0) ** 2, "x": np.arange(9.0)}, "y ~ x"), path)
+    whole, expected = path.read_bytes(), structural.load(path).summary()
+    for place in range(len(whole) - 90, len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with contextlib.suppress(DataError):
+            pd.testing.assert_frame_equal(structural.load(path).summary(), expected)
+    np.savez(tmp_path / "other.npz", values=np.ones(3))
+    with pytest.raises(DataError, match="not written by"):
+        structural.load(tmp_path / "other.npz")
+    path.write_bytes(whole)
+    rewritten(path, lambda text: text.replace("IVEstimate", "Later").replace(f'"{structural.__version__}"', '"9.0"'))
+    with pytest.raises(DataError, match=r"structural 9\.0 saved it"):
+        structural.load(path)
 
 
 def test_an_edited_file_cannot_run_code(table, tmp_path):

@@ -19,6 +19,8 @@ from structural.storage.codec import Decoder, Encoder
 
 FORMAT, VERSION = "structural", 1
 _MANIFEST = "manifest.json"
+# A damaged offset is an OSError, and a damaged flag reads as encryption, which is a RuntimeError.
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, EOFError, OSError, RuntimeError)
 
 
 def save(result: Result | Table, path: str | os.PathLike[str]) -> None:
@@ -54,7 +56,7 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
         path: The file.
         model: For a fit that holds a function of yours, which is never saved: that function, or the model built on it.
     """
-    name = repr(str(path))
+    name, writer = repr(str(path)), structural.__version__
     if not Path(path).is_file():
         raise DataError(f"There is no file {name}. Check the path.")
     try:
@@ -63,9 +65,10 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
             manifest = json.loads(archive.read(_MANIFEST))
             if manifest["format"] != FORMAT:
                 raise ValueError("another program's archive")
+            writer = manifest["written_by"]
             if manifest["version"] > VERSION:
                 raise DataError(
-                    f"{name} was saved by structural {manifest['written_by']} in format {manifest['version']}; "
+                    f"{name} was saved by structural {writer} in format {manifest['version']}; "
                     f"this release reads up to format {VERSION}. Upgrade structural."
                 )
 
@@ -76,8 +79,11 @@ def load(path: str | os.PathLike[str], *, model: Any = None) -> Any:
             result = Decoder(read_array).decode(manifest["content"])
     except DataError:
         raise
-    except (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, EOFError, NotImplementedError) as error:
-        raise DataError(f"{name} is damaged, or was not written by structural.save ({error}).") from error
+    except PermissionError:
+        raise
+    except _UNREADABLE as error:
+        other = f" If structural {writer} saved it, open it with that release." * (writer != structural.__version__)
+        raise DataError(f"{name} is damaged, or was not written by structural.save ({error}).{other}") from error
     if model is None:
         return result
     if not hasattr(result, "with_model"):
