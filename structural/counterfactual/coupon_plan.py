@@ -102,8 +102,8 @@ class CouponPlan(Result):
             (score, "individual", self.profit): f"{_SCORES[score]}, {self.profit.replace('_', ' ')}"
             for score in list(self.gains)[1:]
         }
-        found = [(subject, *rows[key]) for key, subject in subjects.items() if key in rows]
-        return [change_sentence(subject, change, lower, upper, level, "%") for subject, change, lower, upper in found]
+        found = {subject: rows[key] for key, subject in subjects.items() if key in rows}
+        return [change_sentence(who, change, lower, upper, level, "%") for who, (change, lower, upper) in found.items()]
 
     def tables(self, level: float = 0.95) -> dict[str, pd.DataFrame]:
         return {"recipients": self.users.loc[self.recipients, ["gain", "redeemed"]]}
