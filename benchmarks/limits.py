@@ -1,6 +1,6 @@
 """Each size limit, overstepped under a cap on memory: python benchmarks/limits.py [CASE ...] [--gb 3]
 
-Every case should end in a `DataError` at once. The cap is on address space, beyond what is in use after a first
+Each case should be refused at once, or run within the cap. That is on address space, beyond what is used by a first
 compilation, so a missing guard shows as a `MemoryError` or a crash and does the machine no harm. Linux only.
 """
 
