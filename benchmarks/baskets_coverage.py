@@ -1,9 +1,9 @@
 """How near Shopper and the travel-time factorization come to simulated truth, and how often 95% intervals hold it.
 
-python benchmarks/baskets_coverage.py baskets --seeds 4    20 items
+python benchmarks/baskets_coverage.py baskets --seeds 3    20 items
 python benchmarks/baskets_coverage.py crowded --seeds 2    14 items, each in nearly a third of the baskets
 python benchmarks/baskets_coverage.py ahead --seeds 2      12 items, and shoppers who look ahead
-python benchmarks/baskets_coverage.py thin --seeds 4       so few baskets that many pairs go undetected
+python benchmarks/baskets_coverage.py thin --seeds 3       so few baskets that many pairs go undetected
 python benchmarks/baskets_coverage.py places --seeds 10
 """
 
