@@ -1,5 +1,6 @@
 """Users' NumPyro functions, where other processes can import them."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro
@@ -35,6 +36,23 @@ def by_user(user, x, y):
 
 def centred(x, y):
     numpyro.sample("y", dist.Normal(numpyro.sample("beta", dist.Normal()) * (x - x.mean())), obs=y)
+
+
+def within_users(user, x, y):
+    totals = jax.ops.segment_sum(x, user, USERS)
+    numpyro.sample("y", dist.Normal(numpyro.sample("beta", dist.Normal()) * (x - totals[user])), obs=y)
+
+
+def rare_events(x, y):
+    level = numpyro.sample("level", dist.Normal())
+    numpyro.sample("y", dist.Normal(level), obs=y)
+    numpyro.factor("rare", jnp.where(x > 2.4, -30 * level, 0.0).sum())
+
+
+def capped(x, y):
+    """The cap binds where the posterior lies, and nowhere near zero."""
+    level = numpyro.sample("level", dist.Normal(100, 50))
+    numpyro.sample("y", dist.Normal(jnp.minimum(level + 10 * x, PENALTY + 5), 5), obs=100 + y)
 
 
 def by_row(x, y):

@@ -92,11 +92,14 @@ def test_another_fits_checkpoint_is_refused_and_kept(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["run"]
 
 
-def test_an_edited_function_is_refused(tmp_path, monkeypatch):
-    SVI(checkpoint=tmp_path / "run")
+@pytest.mark.parametrize("function", [models.penalised, models.capped])
+def test_an_edited_function_is_refused(tmp_path, monkeypatch, function):
+    fit = partial(structural.fit, function, VISITS, "svi", draws=200, checkpoint=tmp_path / "run")
+    with problems_allowed():
+        fit()
     monkeypatch.setattr(models, "PENALTY", 101)
     with pytest.raises(DataError, match="computes something else"):
-        SVI(checkpoint=tmp_path / "run")
+        fit()
 
 
 def test_bad_files_and_paths_are_refused(tmp_path, yogurt):

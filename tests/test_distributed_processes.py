@@ -94,6 +94,20 @@ def test_parts_are_bound_to_the_items_and_categories_of_the_whole(pair, awkward)
     assert pair.results(*(partial(specified, model, data(part)) for part in awkward[1])) == [expected] * 2
 
 
+def test_a_column_that_never_varies_in_one_part_means_the_same_in_both(pair, awkward):
+    def data(table):
+        promoted = (table["quality"] > 0) & (table["user"].str[1:].astype(int) % 4 != 1)
+        table = table.assign(promoted=promoted * 1.0, display=np.where(promoted, "aisle", "no"))
+        return long_data(table[table["item"] != "d"], outside="away")
+
+    model = choice.Logit("scale(promoted) + price:display")
+    expected = model.specify(data(awkward[0])).design
+    for found in pair.results(*(partial(specified, model, data(part)) for part in awkward[1])):
+        assert found.design.encoding == expected.encoding
+        scaled = [term.item_terms[0].expression for term in (found.design, expected)]
+        assert (scaled[0][1][2][1], scaled[0][2][1]) == pytest.approx((scaled[1][1][2][1], scaled[1][2][1]))
+
+
 def test_wide_files_whose_row_numbers_restart_are_parts_unless_they_are_copies(pair):
     table = datasets.load("yogurt")
     wide = partial(choice.ChoiceData.from_wide, chosen="choice", price="price")
@@ -130,6 +144,15 @@ def test_a_users_model_counts_its_prior_and_penalty_once(pair, method, options):
     assert_same_fit(fits, fit(VISITS, method, **options))
     with pytest.raises(DataError, match="only one part"):
         fits[0].posterior_predictive()
+
+
+def test_a_summed_factor_that_is_zero_on_the_first_rows_counts_in_every_part(pair):
+    parts = cut(VISITS, np.arange(500) % 100 < 50)[::-1]
+    parts[1] = {name: values[::-1] for name, values in parts[1].items()}
+    rare = [np.flatnonzero(part["x"] > 2.4) for part in parts]
+    assert min(map(min, rare)) > 33
+    for fit in in_parts(pair, partial(structural.fit, models.rare_events), parts, "mle"):
+        assert fit.summary().loc["level", "estimate"] == pytest.approx((VISITS["y"].sum() - 30 * 3) / 500)
 
 
 def test_minibatches_of_each_parts_users_agree_with_those_of_all(pair, tmp_path):
@@ -211,6 +234,8 @@ def test_other_mistakes_are_refused_by_both(pair):
     fit, parts = structural.fit, cut(VISITS, np.arange(500) < 200)
     by_rows = partial(fit, models.by_user, method="svi", batch_size=30, user="user")
     assert_refused(pair, "users are in more than one part", *(partial(by_rows, part) for part in parts))
+    grouped = (partial(fit, models.within_users, part, "mle") for part in cut(VISITS, VISITS["user"] < 30))
+    assert_refused(pair, "not a sum over the rows", *grouped)
     copies = (partial(fit, models.penalised, VISITS | {"x": VISITS["x"] + shift}, "mle") for shift in (0, 1))
     assert_refused(pair, "the same observations", *copies)
     orders = (partial(fit, models.penalised, pd.DataFrame(VISITS)[::step], "mle") for step in (1, -1))

@@ -9,7 +9,7 @@ from structural.choice.cases import CaseLikelihood
 from structural.choice.data import ChoiceData
 from structural.choice.design import Design, term_columns
 from structural.choice.problem import Problem
-from structural.distributed.calls import total
+from structural.distributed.calls import of_parts, total
 from structural.errors import listing, show
 from structural.inference.likelihood import AutodiffTerms, Likelihood
 from structural.inference.sampling import Sample
@@ -59,8 +59,18 @@ def hidden_price_findings(design: Design, data: ChoiceData, features: Mapping[st
     """Spot a column that was computed from price beforehand, and so would stay put when price moves."""
     if design.price is None:
         return []
+    suspects = sorted(set().union(*of_parts(_computed_from_price(design, data, features))))
+    message = (
+        f"{listing(suspects)} looks computed from {show(design.price)}, but elasticities and counterfactuals would "
+        f"hold it fixed when the price moves. Write it in the formula instead, as in log({design.price}) or "
+        f"{design.price}:income."
+    )
+    return [Finding(message, problem=True)] if suspects and design.price_terms else []
+
+
+def _computed_from_price(design: Design, data: ChoiceData, features: Mapping[str, np.ndarray]) -> list[str]:
     rows = np.flatnonzero(~data.is_outside[:2000])
-    price = features[design.price][rows]
+    price = features[str(design.price)][rows]
     if np.unique(price).size < 4:
         return []
     same_case = np.diff(np.searchsorted(data.starts, rows, side="right")) == 0
@@ -73,9 +83,4 @@ def hidden_price_findings(design: Design, data: ChoiceData, features: Mapping[st
         proportional = same_case.sum() > 10 and np.allclose(*crossed, rtol=1e-6, atol=0)
         if proportional or abs(spearmanr(values, price).statistic) > 0.99999:
             suspects.append(name)
-    message = (
-        f"{listing(suspects)} looks computed from {show(design.price)}, but elasticities and counterfactuals would "
-        f"hold it fixed when the price moves. Write it in the formula instead, as in log({design.price}) or "
-        f"{design.price}:income."
-    )
-    return [Finding(message, problem=True)] if suspects and design.price_terms else []
+    return suspects

@@ -10,7 +10,7 @@ import pandas as pd
 from structural.choice.data import ChoiceData
 from structural.distributed.calls import of_parts, require_same, total
 from structural.distributed.messages import process_index
-from structural.distributed.pooling import moments, pooled_categories, pooled_labels, require_other_rows
+from structural.distributed.pooling import anywhere, moments, pooled_categories, pooled_labels, require_other_rows
 from structural.errors import DataError, listing, show
 from structural.storable import storable
 from structural.tables.formulas import Binder
@@ -31,9 +31,14 @@ class PartBinder(Binder):
     """Binds a formula to one part as it would be bound to the whole table."""
 
     def _is_categorical(self, name: str) -> bool:
-        found = super()._is_categorical(name)
-        remedy = f"Write C({name}) in the formula if it holds categories, or correct its text."
-        require_same(found, f"whether {name!r} holds numbers or categories", remedy)
+        """A part whose only category is "no" would be read as numbers by itself."""
+        column = self.frame[name]
+        found = bool(anywhere(super()._is_categorical(name)))
+        if found and pd.api.types.is_numeric_dtype(column) and column.notna().any():
+            raise DataError(
+                f"The parts disagree about whether {name!r} holds numbers or categories. Write C({name}) in the "
+                "formula if it holds categories, or correct its text."
+            )
         return found
 
     def _labels(self, name: str) -> pd.Index:
@@ -66,10 +71,21 @@ def _with_all_items(data: ChoiceData) -> ChoiceData:
     listed = pd.Index(data.items[: len(data.items) - added].tolist(), name=data.items.name)
     places, items = pooled_categories(listed, column.dtype, data.items.name)
     if added:
+        data = _with_blank_outside(data)
         places, items = np.append(places, len(items)), items.append(data.items[-1:])
     outside = None if data.outside is None else items.tolist()[places[data.items.get_loc(data.outside)]]
     item_of_row = places.astype(np.int32)[data.item_of_row]
     return dataclasses.replace(data, items=items, item_of_row=item_of_row, outside=outside)
+
+
+def _with_blank_outside(data: ChoiceData) -> ChoiceData:
+    """A column that describes the items in any part does so in all, though here it may never vary within a case."""
+    blank = data.frame.columns[data.frame[data.is_outside].isna().all()].tolist()
+    others = {name for names in of_parts(blank) for name in names if name in data.frame} - set(blank)
+    frame = data.frame.copy(deep=False)
+    for name in others:
+        frame[name] = (frame[name].astype(float) if frame[name].dtype == bool else frame[name]).mask(data.is_outside)
+    return dataclasses.replace(data, frame=frame)
 
 
 def _user_places(data: ChoiceData) -> np.ndarray:

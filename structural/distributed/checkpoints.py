@@ -28,6 +28,7 @@ Value = TypeVar("Value")
 SECONDS_BETWEEN_SAVES = 30.0
 _LARGEST_SHARE_OF_TIME = 0.05
 _HEADER = b"structural checkpoint 1\n"
+_OTHER_MODEL = "belongs to a model that computes something else"
 _AFRESH = "Delete it to start afresh, or give checkpoint= another path."
 
 
@@ -115,10 +116,19 @@ def resumable(fit: Callable[Arguments, Value]) -> Callable[Arguments, Value]:
 class Stage:
     """One loop's place in the checkpoint, if there is one. Its state is a pytree, with notes that `pack` takes.
 
-    With `by_part`, each part of the data has a state of its own.
+    With `by_part`, each part of the data has a state of its own. A `witness` gives rows of numbers that the model
+    computes at a state. They are saved with it, and show an edit that acts only where the fit has got to.
     """
 
-    def __init__(self, name: str, *, enabled: bool = True, by_part: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        witness: Callable[[Any], np.ndarray] | None = None,
+        *,
+        enabled: bool = True,
+        by_part: bool = False,
+    ) -> None:
+        self._witness = witness or (lambda _: np.zeros((1, 1)))
         self._file, self._by_part, self._saved = _file.get() if enabled else None, by_part and in_parts(), None
         if (file := self._file) is None:
             return
@@ -137,18 +147,21 @@ class Stage:
         """What was saved last, or else these first values."""
         if self._file is None or self._saved is None:
             return state, notes
-        leaves, notes = self._saved[process_index() if self._by_part else 0]
+        leaves, notes, seen = self._saved[process_index() if self._by_part else 0]
         shapes = [getattr(leaf, "shape", ()) for leaf in leaves_of(state)]
         if len(shapes) != len(leaves) or any(
             own not in ((), np.shape(leaf)) for own, leaf in zip(shapes, leaves, strict=True)
         ):
             raise self._file.refusal("has arrays of other shapes, as when it was made on another kind of device")
-        return rebuilt(state, leaves), notes
+        state = rebuilt(state, leaves)
+        if (self._by_part or is_first()) and not _agree(seen, self._witness(state)):
+            raise self._file.refusal(_OTHER_MODEL)
+        return state, notes
 
     def save(self, state: Any, notes: Any = None, *, now: bool = False) -> None:
         """Write these if it is time to. A loop ends by saving `now`, and must leave them as they are after that."""
         if (file := self._file) is not None and (now or (from_first(file.is_due) if self._by_part else file.is_due)):
-            own = [leaves_of(state), notes]
+            own = [leaves_of(state), notes, self._witness(state)]
             file.stages[self._place][1] = of_parts(own) if self._by_part else [own]
             file.write()
 
@@ -170,7 +183,7 @@ def require_same_model(signature: Callable[[], np.ndarray]) -> None:
     if not all(from_each(_agree(own, from_first(own)), "a check of the model")):
         raise DataError("The processes disagree about what the model computes. Pass whatever differs in the data.")
     if file is not None and not _agree(own, settled(own)):
-        raise file.refusal("belongs to a model that computes something else")
+        raise file.refusal(_OTHER_MODEL)
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:

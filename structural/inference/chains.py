@@ -52,12 +52,13 @@ class Chains:
         )
         self._steps = 1
         self.states: list[Any] = []
+        self.witness: Callable[[list[Any]], np.ndarray] | None = None
 
     def run(
         self, iterations: int, shared: Any, bar: tqdm, *, keep: bool = True, saved: bool = True
     ) -> dict[str, np.ndarray]:
         """Advance every chain, and return the records by chain and iteration. A checkpoint holds them if `saved`."""
-        stop, stage, shown = threading.Event(), Stage("chains", enabled=saved), bar.n
+        stop, stage, shown = threading.Event(), Stage("chains", self.witness, enabled=saved), bar.n
         first = [[0] * len(self.states), [[] for _ in self.states]]
         states, (done, records) = stage.resumed(list(self.states), first)
 

@@ -83,9 +83,15 @@ class Nuts:
                 first = np.linalg.solve(guess.root, first - guess.mean)
             chains.states.append(start(key, finite_start(is_finite, first, rng)))
 
+        def witness(states: list[Any]) -> np.ndarray:
+            points = np.array([state.z for state in states])
+            return signature(self._program, data, points if guess is None else guess.mean + points @ guess.root.T)
+
+        chains.witness = witness
         with progress_bar("MCMC", settings.chains * (settings.warmup + settings.kept), settings.progress) as bar:
             chains.run(settings.warmup, shared, bar, keep=False)
             posterior = chains.sample(settings, shared, bar)
+        require_same_model(lambda: witness(chains.states))
         if guess is None:
             return posterior
         return dataclasses.replace(posterior, positions=guess.mean + posterior.positions @ guess.root.T)

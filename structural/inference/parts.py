@@ -2,6 +2,7 @@
 
 It can if each observed site is either a sum over rows or free of them, and nothing else depends on the rows. That is
 checked, not assumed: the model is run on a few rows of the first part, on a few of the last, and on both together.
+Each process also runs it on its even rows, its odd rows and all of them, which shows rows that interact in groups.
 """
 
 from collections.abc import Callable
@@ -45,30 +46,34 @@ def common_sites(function: Callable[..., Any], data: Any, program: Program, arra
     """The observed sites that are free of the rows, such as a penalty, and so must be counted once."""
     require_same(program.sites, "the shapes of the unknowns", _REMEDY)
     try:
-        trials = [bind(function, rows) for rows in _trial_data(data)]
+        *trials, even, odd = (bind(function, rows) for rows in _trial_data(data))
     except DataError:
         raise
     except (TypeError, ValueError, AssertionError, LookupError) as error:
         raise DataError(f"The model cannot be run on some of the rows ({error}). {_REMEDY}") from error
     if any(trial.sites != program.sites for trial, _ in trials):
         raise DataError(f"The model has an unknown for each row. {_REMEDY}")
-    (values, prior, first), (*rest, last), (*both, joint) = found = _finite_terms(trials)
+    vector, found = _finite_terms(trials)
+    (values, prior, first), (*rest, last), (*both, joint) = found
+    reported, observed = _reads_rows(vector, trials[2], trials[0][1])
     if not all(_close(found, theirs) for theirs in of_parts(found)):
         raise DataError(f"The model reads values that differ between processes from outside its data. {_REMEDY}")
-    if moving := [name for name in values if not all(_close(values[name], other[0][name]) for other in (rest, both))]:
+    if moving := [name for name in values if reported[name] or not _close(values[name], both[0][name])]:
         raise DataError(f"{listing(moving)} depends on the rows, so no part can report it. Remove it. {_REMEDY}")
     if not all(_close(prior, other[1]) for other in (rest, both)):
         raise DataError(f"The priors depend on the rows. {_REMEDY}")
-    common = tuple(name for name in joint if _close(first[name], joint[name]) and _close(last[name], joint[name]))
+    common = tuple(name for name in joint if not observed[name] and _close(first[name], joint[name]))
     summed = [name for name in joint if name not in common]
-    if tangled := [name for name in summed if not _close(first[name].sum() + last[name].sum(), joint[name].sum())]:
+    halves = [compiled(_terms, own, vector, rows)(vector, rows)[2] for own, rows in (even, odd, (program, arrays))]
+    sums = [jax.tree.map(lambda terms: np.asarray(terms).sum(), trio) for trio in ([first, last, joint], halves)]
+    if tangled := [name for name in summed if not all(_close(a[name] + b[name], c[name]) for a, b, c in sums)]:
         raise DataError(f"The likelihood of {listing(tangled)} is not a sum over the rows. {_REMEDY}")
     _require_other_observations(program, arrays, summed)
     return common
 
 
 def _trial_data(data: Any) -> list[Any]:
-    """The data with a few rows of the first part, with a few of the last, and with both."""
+    """The data with a few rows of the first part, a few of the last, and both; then this part's two halves."""
     require_same(str(jax.tree.structure(data)), "the names in the data", "Give every part the same columns.")
     paths, leaves = zip(*jax.tree.leaves_with_path(data), strict=True)
     differs = [len(set(prints)) > 1 for prints in zip(*of_parts(list(map(fingerprint, leaves))), strict=True)]
@@ -94,7 +99,19 @@ def _trial_data(data: Any) -> list[Any]:
         own = dict.fromkeys(np.flatnonzero(counts_rows), len(columns[0])) | dict(zip(arrays, columns, strict=True))
         return jax.tree.unflatten(jax.tree.structure(data), [own.get(at, leaf) for at, leaf in enumerate(leaves)])
 
-    return [holding(first), holding(last), holding([np.concatenate(pair) for pair in zip(first, last, strict=True)])]
+    both = [np.concatenate(pair) for pair in zip(first, last, strict=True)]
+    return list(map(holding, [first, last, both, *([leaves[at][start::2] for at in arrays] for start in (0, 1))]))
+
+
+def _reads_rows(vector: np.ndarray, trial: tuple[Program, list[Any]], shorter: list[Any]) -> tuple[Any, Any]:
+    """Whether each reported site, and each observed one, is computed from a row. Its value may not show it."""
+    traced, shapes = jax.make_jaxpr(lambda *inputs: _terms(trial[0], *inputs)[::2], return_shape=True)(vector, trial[1])
+    inputs = zip(traced.jaxpr.invars[1:], shorter, strict=True)
+    reached = {id(variable) for variable, array in inputs if np.shape(variable.aval) != array.shape}
+    for equation in traced.jaxpr.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    return jax.tree.unflatten(jax.tree.structure(shapes), [id(output) in reached for output in traced.jaxpr.outvars])
 
 
 def _terms(program: Program, vector: Any, arrays: list[Any]) -> tuple[Any, Any, Any]:
@@ -103,15 +120,15 @@ def _terms(program: Program, vector: Any, arrays: list[Any]) -> tuple[Any, Any, 
     return values, program.log_density(vector, arrays) - sum(terms.sum() for terms in pointwise.values()), pointwise
 
 
-def _finite_terms(trials: list[tuple[Program, list[Any]]]) -> list[Any]:
-    """The `_terms` of each trial, at a point where none is infinite."""
+def _finite_terms(trials: list[tuple[Program, list[Any]]]) -> tuple[np.ndarray, list[Any]]:
+    """A point where no trial's density is infinite, and the `_terms` of each there."""
     rng, size = np.random.default_rng(0), trials[0][0].size
     programs = [(compiled(_terms, program, np.zeros(size), arrays, scalar=True), arrays) for program, arrays in trials]
     for radius in np.tile([0.1, 1.0, 0.01, 5.0], 25):
         vector = rng.uniform(-radius, radius, size)
         found = [jax.tree.map(np.asarray, terms(vector, arrays)) for terms, arrays in programs]
         if all(np.isfinite(prior) for _, prior, _ in found):
-            return found
+            return vector, found
     raise DataError("The model's density is not finite on the first rows of the parts. Look for missing values there.")
 
 

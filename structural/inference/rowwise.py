@@ -4,6 +4,7 @@ Stock SVI passes every user's parameters through the optimiser at every step, so
 of users. Here each block of users owns its rows and their Adam moments, and an epoch is linear.
 """
 
+import functools
 import math
 import time
 from collections.abc import Hashable, Sequence
@@ -192,7 +193,9 @@ class Optimiser:
         # With many steps to an epoch the shared parameters settle early, and so do the rows that follow them.
         # Each further epoch then also costs more, and must gain more to be worth it.
         window = max(4, 2 * round(schedule.window / steps**0.35 / 2))
-        stage, noise = Stage("row-wise SVI", by_part=True), rng.bit_generator
+        # The built-in models work in float32, whose rounding differs too much between machines to be compared.
+        witness = functools.partial(self._bounds, data) if self._dtype == np.float64 else None
+        stage, noise = Stage("row-wise SVI", witness, by_part=True), rng.bit_generator
         state, (level, began, trace, noise.state) = stage.resumed(state, (0, 0, [], noise.state))
         with progress_bar(description, None, progress) as bar:
             while level < len(schedule.rates) and len(trace) < schedule.max_epochs:
@@ -228,6 +231,13 @@ class Optimiser:
             pd.DataFrame(trace, columns=["bound", "rate", "seconds"]).rename_axis("epoch"),
             level == len(schedule.rates),
         )
+
+    def _bounds(self, data: Any, state: "_State") -> np.ndarray:
+        """Of the first few blocks, under fixed noise."""
+        (blocks, common, pool), one = data, np.ones((), self._dtype)
+        noise = (pool, np.arange(_NOISE_SLOTS, dtype=np.int32) * 1021, one)
+        visits = zip(state.rows, state.settled, blocks[:8], strict=False)
+        return np.array([[self._visit(state.shared[0], *own, common, noise, one)[0] for own in visits]])
 
     def _step(
         self, state: "_State", data: Any, group: np.ndarray, offsets: np.ndarray, numbers: Sequence[float]

@@ -35,12 +35,12 @@ class PosteriorSlope:
     data: Any
 
     def __call__(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
-        return total(self._own(vector))
+        return total(self.own(vector))
 
     def at_each(self, vectors: np.ndarray) -> list[tuple[float, np.ndarray]]:
-        return total(map_threads(self._own, vectors))
+        return total(map_threads(self.own, vectors))
 
-    def _own(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
+    def own(self, vector: np.ndarray) -> tuple[float, np.ndarray]:
         value, gradient = self.executable(vector, self.data)
         return float(value), np.asarray(gradient)
 
@@ -51,10 +51,16 @@ def posterior_slope(program: Program, data: Any) -> PosteriorSlope:
     return PosteriorSlope(compiled(function, program, np.zeros(program.size), data, calls=_SLOPES), data)
 
 
-def signature(program: Program, data: Any) -> np.ndarray:
-    """The log-density and its gradient at fixed points. They show an edit, or what a model reads outside its data."""
+def signature(program: Program, data: Any, points: Any = None) -> np.ndarray:
+    """This part's log-density and gradient at these points, or else all parts' at fixed ones.
+
+    They show an edit of the model, or what it reads outside its data.
+    """
+    slope = posterior_slope(program, data)
+    if points is not None:
+        return np.array([np.append(*slope.own(point)) for point in points])
     points = np.array([[0.01], [0.1], [1.0]]) * np.random.default_rng(0).standard_normal((3, program.size))
-    return np.array([np.append(*found) for found in posterior_slope(program, data).at_each(points)])
+    return np.array([np.append(*found) for found in slope.at_each(points)])
 
 
 def finite_start(is_finite: Callable[[np.ndarray], bool], first: np.ndarray, rng: np.random.Generator) -> np.ndarray:

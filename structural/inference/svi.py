@@ -101,7 +101,12 @@ def fit_svi(
     what = f"A full-rank guide over {joint.sum():,} parameters"
     require_memory(10 * joint.sum() ** 2, what, "Put per-user and per-item parameters inside a numpyro.plate.")
     require_same_model(lambda: signature(program, data))
-    rng, stage = np.random.default_rng(settings.seed), Stage("SVI")
+
+    def witness(state: tuple[Any, ...]) -> np.ndarray:
+        reached, noise = state[0].moved(state[1].move), np.random.default_rng(0).standard_normal((2, program.size))
+        return signature(program, data, reached.mean + reached.offset(np.vstack([noise, -3 * noise])))
+
+    rng, stage = np.random.default_rng(settings.seed), Stage("SVI", witness)
     slope = posterior_slope(program, data)
     start = finite_start(has_finite_slope(slope), np.zeros(program.size) if start is None else start, rng)
     scale = np.full(program.size, 0.1) if scale is None else scale
