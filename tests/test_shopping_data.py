@@ -210,6 +210,8 @@ def test_event_scores_match_a_direct_calculation():
     assert row["gap"] == pytest.approx(gaps[moved].mean())
     assert row["gap_std_error"] == pytest.approx(paired.std() * np.sqrt(len(paired)) / moved.sum())
     assert row["gap_std_error"] < row["std_error"] / 2
+    with pytest.warns(structural.StructuralWarning, match="also fitted"):
+        compare(train, test, {"leaky": PastShares().fit(test)})
     assert table.table().shape == (2, 6)
     assert table.best is table.fits[table.summary().xs(("all", "individual"), level=(1, 2))["estimate"].idxmax()]
 

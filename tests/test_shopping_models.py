@@ -174,7 +174,9 @@ def test_a_list_is_scored_again_on_held_out_trips(fit, world, tmp_path):
     # On so few trips the replay cannot rank the lists, and its interval must say so.
     replayed = plan.summary().loc[("replay", "individual", "own_profit")]
     true = true_coupon_gains(world[0], world[2], 0, 0.3, 0.5)[plan.recipients].sum()
-    assert replayed["lower"] < true < replayed["upper"]
+    assert abs(replayed["estimate"] - true) < 2.5 * replayed["std_error"]
+    # Both count only the trips on which the item was on offer.
+    assert plan.baselines["replay"].mean() == pytest.approx(plan.baselines["model"].mean(), rel=0.1)
     assert gains.loc["held_out", "individual"] < gains.loc["model", "individual"]
     structural.save(plan, tmp_path / "plan.structural")
     assert repr(structural.load(tmp_path / "plan.structural")) == repr(plan)
@@ -200,6 +202,7 @@ def test_a_replay_on_few_trips_is_wide_or_says_why_there_is_none(fit, world):
     gains = replay(history, offer, lists * 1.0, 1.0, 100, 0).gains[..., 0]
     assert np.isfinite(gains).all() and not gains[:, 0].any()
     assert gains[:, 1].std() / 8 > 2 * gains[:, 2].std() / 400
+    assert "periods" in replay(history._replace(cluster=history.cluster % 9), offer, lists, 1.0, 100, 0)
     assert "fewer than 3" in replay(history._replace(bought=0 * history.bought), offer, lists, 1.0, 100, 0)
     assert "promotions" in replay(history._replace(controls=np.log(history.price)[:, None]), offer, lists, 1.0, 100, 0)
 

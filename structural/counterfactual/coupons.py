@@ -98,7 +98,7 @@ def target_coupons(
     lists = rule.lists(choosing)
     scores = {"model": _score(scoring, lists)}
     if cross_check:
-        others, missing = _on_other_trips(source, offer, rule, lists, held_out, draws, seed)
+        others, missing = _on_other_trips(source, offer, rule, lists, fit.data, held_out, draws, seed)
         scores, findings = scores | others, findings + missing
     gains, baselines = ({name: score[part] for name, score in scores.items()} for part in (0, 1))
     order = np.lexsort((-rule.gain(choosing), -lists["individual"]))
@@ -220,7 +220,14 @@ def _with_total(gains: np.ndarray) -> np.ndarray:
 
 
 def _on_other_trips(
-    source: Source, offer: Offer, rule: _Rule, lists: dict[str, np.ndarray], held_out: Any, draws: int, seed: int
+    source: Source,
+    offer: Offer,
+    rule: _Rule,
+    lists: dict[str, np.ndarray],
+    fitted: Any,
+    held_out: Any,
+    draws: int,
+    seed: int,
 ) -> tuple[dict[str, tuple[np.ndarray, np.ndarray]], list[Finding]]:
     """The scores, and why there is no replay if there is none."""
     names = ("held_out", "replay")
@@ -231,7 +238,8 @@ def _on_other_trips(
             names, (first, held_out) = ("split", "split_replay"), source.halves(seed)
             lists = rule.lists(source.effects(offer, (_CHOOSING_DRAWS,), seed, first)[0])
         scores = {names[0]: _score(source.effects(offer, (draws,), seed + 1, held_out)[0], lists)}
-    replayed = replay(source.history(held_out, offer), offer, np.stack(list(lists.values())), source.trips, draws, seed)
+    on_offer = source.history(fitted, offer).trips.sum()
+    replayed = replay(source.history(held_out, offer), offer, np.stack(list(lists.values())), on_offer, draws, seed)
     if isinstance(replayed, str):
         return scores, [Finding(f"There is no replay: on the other trips {replayed}.")]
     return scores | {names[1]: (_with_total(replayed.gains), replayed.baseline)}, []

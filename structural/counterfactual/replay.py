@@ -15,7 +15,7 @@ from structural.counterfactual.coupon_sources import History, Offer
 
 # The regular price is this quantile of the prices that trips faced, and a deal is this much below it.
 _REGULAR, _DEAL = 0.75, 0.1
-_MIN_PURCHASES, _MAX_ERROR = 3, 2.0
+_MIN_PURCHASES, _SPARE_CLUSTERS, _MAX_ERROR = 3, 8, 2.0
 # How far a list's elasticity may be from that of all users. It matters only to a list that bought very little.
 _LIST_SPREAD = 2.5
 # The deepest cuts reach the most sensitive users, which offsets from a quarter to nearly all of the saturation.
@@ -44,7 +44,7 @@ class _Elasticity(NamedTuple):
 
 
 def replay(history: History, offer: Offer, lists: np.ndarray, trips: float, draws: int, seed: int) -> Replay | str:
-    """Scaled to that many `trips`; or else the reason why these trips cannot show what a price cut does.
+    """Scaled to that many `trips` with the item on offer; or else why these trips cannot show what a cut does.
 
     `lists[list, user]` are the chances of being sent the coupon. Draws reweight the clusters (Rubin's Bayesian
     bootstrap).
@@ -58,6 +58,9 @@ def replay(history: History, offer: Offer, lists: np.ndarray, trips: float, draw
     if ((chances[sent] > 0) @ history.bought < _MIN_PURCHASES).any():
         return f"the users on a list bought the item fewer than {_MIN_PURCHASES} times"
     clusters, outcomes = _indicators(history.cluster), (history.bought, history.rivals_bought)
+    # With fewer, a period's own shock passes for the effect of price, and the clusters cannot measure that error.
+    if clusters.shape[0] < (needed := 1 + history.controls.shape[1] + _SPARE_CLUSTERS):
+        return f"the item was on offer in fewer than {needed} periods, or to fewer users where there are no periods"
     everyone = [_elasticity(history, outcomes[0], clusters), _elasticity(history, outcomes[1], clusters, 0.0)]
     if everyone[0].variance > _MAX_ERROR**2:
         return "too little was bought at prices that moved apart from promotions and rivals' prices"

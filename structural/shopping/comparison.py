@@ -159,9 +159,9 @@ def compare(
             forecast = fit.forecast(held_out, seed=seed)
             scores[name] = events.event_scores(forecast, events.popular_items(train.panel, forecast.panel.items))
             overall[name] = fit.score(held_out, seed=seed)
-            problems += [
-                finding for finding in getattr(fit, "findings", ()) if finding.problem and finding not in problems
-            ]
+            # A ready fit may have seen other trips than those of `train`.
+            found = (*getattr(fit, "findings", ()), *(overlap_findings(fit.data, held_out) if fit is model else ()))
+            problems += [finding for finding in found if finding.problem and finding not in problems]
             bar.update()
     table = pd.concat({name: events.score_table(own) for name, own in scores.items()}, names=["model"])
     errors = {
