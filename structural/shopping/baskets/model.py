@@ -128,7 +128,7 @@ class Shopper:
         estimation = model._estimation(baskets, store, tables, settings)
         guides, exposure, solution = estimation.run(starts)
         pairs = Pairs(store.partners, store.pair)
-        guides, excess = widened(guides, baskets, pairs)
+        guides, excess = widened(guides, baskets, pairs, sampled=estimation.samples < len(baskets.sales))
         tastes = Tastes(guides, exposure, store.horizon, bool(store.never_empty), pairs)
         findings = (
             solution.finding("SVI"),

@@ -12,8 +12,11 @@ from structural.shopping.baskets.data import Baskets
 from structural.shopping.baskets.pairs import Chance, Pairs
 from structural.shopping.latent.guides import Guides
 
+# In logs, how far below the exact softmax's the sensitivity of a fit that samples items has been found to lie.
+_SAMPLING_ERROR = 0.03
 
-def widened(guides: Guides, baskets: Baskets, pairs: Pairs) -> tuple[Guides, float]:
+
+def widened(guides: Guides, baskets: Baskets, pairs: Pairs, *, sampled: bool) -> tuple[Guides, float]:
     """The guides, and the typical ratio of a price slope's sandwich variance to its Poisson variance."""
     values, controls = guides.centre(), baskets.shelf.shape[2] - 2
     sensitivity = np.exp(values["log_sensitivity"][0] + values["item_sensitivity"][:, 0])
@@ -26,7 +29,8 @@ def widened(guides: Guides, baskets: Baskets, pairs: Pairs) -> tuple[Guides, flo
     own = np.minimum(own, np.maximum(priors, np.sqrt(excess * information) / (information + 1 / priors**2)))
     pooled = 1 / np.sqrt((information / excess).sum(axis=0) + 1)[None]
     spreads = {"item_sensitivity": own[:, :1], "item_controls": own[:, 1:]}
-    spreads |= {"log_sensitivity": pooled[:, :1], "controls": pooled[:, 1:]}
+    overall = np.hypot(np.maximum(pooled[:, :1], guides.tables["log_sensitivity"].scale), _SAMPLING_ERROR * sampled)
+    spreads |= {"log_sensitivity": overall, "controls": pooled[:, 1:]}
     spreads |= {"pairs": _pair_spreads(values["pairs"], pairs, baskets)} if pairs.count else {}
     return guides.with_spreads(spreads), float(np.average(excess[:, 0], weights=information[:, 0] + 1e-9))
 
