@@ -22,7 +22,7 @@ COUPON = {"item": 0, "fraction_off": 0.3, "cost": 0.5, "cross_check": False, "dr
 
 @pytest.fixture(scope="module")
 def world():
-    data, truth = datasets.simulate_shopping(400, 3, 4, 40, trips=90, out_of_stock=0.05, truth=True)
+    data, truth = datasets.simulate_shopping(400, 3, 4, 40, trips=150, out_of_stock=0.05, truth=True)
     return *data.split(0.3), truth
 
 
@@ -35,7 +35,7 @@ def test_elasticities_nesting_and_the_control_are_recovered(fit, world):
     own, true = fit.own_elasticities().summary(), true_own_elasticities(world[0], world[2])
     assert (np.abs(own["estimate"] - true) < 3 * own["std_error"]).all()
     # Intervals that said nothing would pass the line above.
-    assert (own["std_error"] < 0.15 * np.abs(true)).all()
+    assert (own["std_error"] < 0.12 * np.abs(true)).all()
     rows = fit.summary().filter(regex="lambda|mailer", axis=0)
     assert (np.abs(rows["estimate"] - [world[2].mailer, *world[2].nesting]) < 3 * rows["std_error"]).all()
     assert rows["std_error"].max() < 0.1
