@@ -33,7 +33,7 @@ CASES = {
 
 def tables(case: str, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
     design, features, _ = CASES[case]
-    table = simulate_effects(design, rows=ROWS + 500, features=features, seed=seed)
+    table = simulate_effects(design=design, rows=ROWS + 500, covariates=features, seed=seed)
     return table[:ROWS], table[ROWS:]
 
 

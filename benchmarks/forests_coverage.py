@@ -23,7 +23,7 @@ Trials = Iterator[tuple[str, Estimate, int, float]]
 
 @functools.cache
 def population(design: str) -> pd.DataFrame:
-    return simulate_effects(design, rows=200_000, seed=10**6)
+    return simulate_effects(design=design, rows=200_000, seed=10**6)
 
 
 def policy_trial(fit: forests.CausalFit | forests.InstrumentalFit, design: str, cost: float) -> Trials:
@@ -42,14 +42,18 @@ def confounded(seed: int) -> Trials:
 
 
 def no_effect(seed: int) -> Trials:
-    fit = forests.CausalForest(TREES).fit(simulate_effects("no_effect", seed=seed), **ROLES)
+    fit = forests.CausalForest(TREES).fit(simulate_effects(design="no_effect", seed=seed), **ROLES)
     yield "ate", fit.average_effect(), 0, 0.0
     yield "autoc", fit.rank_effect(), 0, 0.0
 
 
 def clustered(seed: int) -> Trials:
     """Fifty clusters, each with its own covariates, and its own shock to the outcome and to the effect."""
-    table, rng, cluster = simulate_effects("no_effect", seed=seed), np.random.default_rng(seed), np.arange(ROWS) % 50
+    table, rng, cluster = (
+        simulate_effects(design="no_effect", seed=seed),
+        np.random.default_rng(seed),
+        np.arange(ROWS) % 50,
+    )
     table[["x0", "x1"]] = table[["x0", "x1"]].to_numpy()[cluster]
     table["y"] += rng.normal(size=50)[cluster] + table["w"] * rng.normal(size=50)[cluster]
     fit = forests.CausalForest(TREES).fit(table.assign(cluster=cluster), cluster="cluster", **ROLES)
@@ -61,7 +65,7 @@ def clustered(seed: int) -> Trials:
 
 
 def continuous(seed: int) -> Trials:
-    fit = forests.CausalForest(TREES).fit(simulate_effects("continuous", seed=seed), **ROLES)
+    fit = forests.CausalForest(TREES).fit(simulate_effects(design="continuous", seed=seed), **ROLES)
     yield "ate", fit.average_effect(), 0, population("continuous")["effect"].mean()
 
 
@@ -87,13 +91,15 @@ def linear(seed: int) -> Trials:
 
 
 def arms(seed: int) -> Trials:
-    fit = forests.CausalForest(TREES).fit(simulate_effects("arms", seed=seed), **ROLES)
+    fit = forests.CausalForest(TREES).fit(simulate_effects(design="arms", seed=seed), **ROLES)
     for row, arm in enumerate("bc"):
         yield f"ate of {arm}", fit.average_effect(), row, 0.0
 
 
 def instrument(seed: int) -> Trials:
-    fit = forests.InstrumentalForest(TREES).fit(simulate_effects("instrument", seed=seed), instrument="z", **ROLES)
+    fit = forests.InstrumentalForest(TREES).fit(
+        simulate_effects(design="instrument", seed=seed), instrument="z", **ROLES
+    )
     for estimand in ("ate", "late"):
         yield estimand, fit.average_effect(estimand), 0, 1.0
     yield from policy_trial(fit, "instrument", 1.0)

@@ -50,7 +50,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.distinct:
         grove.grower = repeating(grove.grower, options.distinct)
-    table = simulate_effects(rows=1_000_000, features=20)
+    table = simulate_effects(rows=1_000_000, covariates=20)
     measure(lambda: fit_and_predict(table, options.trees), repeat=False)
 
 

@@ -29,7 +29,7 @@ def tables(case: str) -> tuple[pd.DataFrame, pd.DataFrame]:
     from structural.datasets import simulate_effects
 
     rows, features = FORESTS[case][:2]
-    table = simulate_effects(rows=rows + NEW_ROWS, features=features)
+    table = simulate_effects(rows=rows + NEW_ROWS, covariates=features)
     return table[:rows], table[rows:]
 
 

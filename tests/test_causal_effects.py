@@ -139,10 +139,10 @@ def test_more_covariates_than_rows(estimator):
 
 
 def test_a_dose_and_several_arms():
-    dose = datasets.simulate_effects("continuous", rows=4000, features=5)
+    dose = datasets.simulate_effects(design="continuous", rows=4000, covariates=5)
     weights = (0.5 + dose.x3) ** 2
     assert_near(causal.partially_linear(dose, **ROLES, learner="lasso"), np.average(dose.effect, weights=weights))
-    arms = datasets.simulate_effects("arms", rows=4000, features=5)
+    arms = datasets.simulate_effects(design="arms", rows=4000, covariates=5)
     table = quick(arms).summary()
     assert list(table.index) == ["w[b]", "w[c]"]
     assert (np.abs(table["estimate"] - arms[["effect_b", "effect_c"]].mean().to_numpy()) < 3 * table["std_error"]).all()

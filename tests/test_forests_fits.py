@@ -32,7 +32,7 @@ def covers(estimate, truth, row=0):
 
 
 def split(design, seed=0):
-    table = simulate_effects(design, rows=2500, seed=seed)
+    table = simulate_effects(design=design, rows=2500, seed=seed)
     return table[:2000], table[2000:]
 
 
@@ -242,7 +242,7 @@ def test_missing_values_and_categories_are_used_as_they_are(data, tmp_path):
 
 
 def test_many_features_are_sampled_at_each_split():
-    table = simulate_effects("randomized", features=120)
+    table = simulate_effects(design="randomized", covariates=120)
     fit = forests.CausalForest(200).fit(table, **TREATED | {"covariates": table.columns[119::-1]}, propensity=0.5)
     assert set(fit.importance().index[:2]) == {"x0", "x1"}
     assert rmse(fit.predict()["estimate"], table["effect"]) < 0.6 * table["effect"].std()

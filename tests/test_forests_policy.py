@@ -156,7 +156,7 @@ def test_bad_input_is_named(shop):
     ],
 )
 def test_a_learned_policy_gains_what_its_interval_says(design, options, tmp_path):
-    table, new = simulate_effects(design, seed=2), simulate_effects(design, rows=50_000, seed=1)
+    table, new = simulate_effects(design=design, seed=2), simulate_effects(design=design, rows=50_000, seed=1)
     roles = {"outcome": "y", "treatment": "w", "covariates": COVARIATES, "features": ["x1", "x0", "x5"]}
     learned = policy.learn(table, **roles, trees=200, **options)
     net, gain = new["effect"] - options["costs"], learned.summary(0.99).loc["gain over always 0"]

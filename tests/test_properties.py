@@ -44,7 +44,7 @@ def choices():
 
 @functools.cache
 def effects():
-    table = datasets.simulate_effects("instrument", rows=600, features=5)
+    table = datasets.simulate_effects(design="instrument", rows=600, covariates=5)
     return [table.assign(store=np.arange(600) % 60, chain=np.resize(list("abcde"), 600))]
 
 

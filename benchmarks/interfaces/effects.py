@@ -36,7 +36,7 @@ def instruments(clock: Clock) -> None:
         ads,
     )
     fit = clock.fit("2SLS", lambda: causal.iv(ads, formula, absorb="advertiser"))
-    table = datasets.simulate_effects("instrument", rows=clock.size(2500), features=7, seed=81)
+    table = datasets.simulate_effects(design="instrument", rows=clock.size(2500), covariates=7, seed=81)
     roles = {"outcome": "y", "treatment": "w", "instruments": ["z"], "covariates": list(table.filter(regex="^x"))}
     clock.each(
         {

@@ -17,7 +17,7 @@ _ROLES = {"outcome": "y", "covariates": _COVARIATES}
 
 
 def _rows(clock: Clock, design: str) -> pd.DataFrame:
-    return datasets.simulate_effects(design, rows=clock.size(1200), features=len(_COVARIATES), seed=85)
+    return datasets.simulate_effects(design=design, rows=clock.size(1200), covariates=len(_COVARIATES), seed=85)
 
 
 def causal_forest(clock: Clock) -> None:
@@ -129,7 +129,7 @@ def bandit_agents(clock: Clock) -> None:
 
 def files(clock: Clock) -> None:
     """20,000 rows x 12 columns; a tenth of them in the spreadsheet."""
-    table = datasets.simulate_effects("arms", rows=clock.size(20_000), features=8, seed=88)
+    table = datasets.simulate_effects(design="arms", rows=clock.size(20_000), covariates=8, seed=88)
     writers = {
         "commas.csv": partial(table.to_csv, index=False),
         "semicolons.csv": partial(table.to_csv, index=False, sep=";", decimal=","),

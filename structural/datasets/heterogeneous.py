@@ -90,25 +90,25 @@ _DESIGNS: dict[str, Callable[[np.ndarray, np.random.Generator], Columns]] = {
 
 
 def simulate_effects(
-    design: str = "confounded", *, rows: int = 2000, features: int = 10, seed: int = 0
+    rows: int = 2000, covariates: int = 10, *, design: str = "confounded", seed: int = 0
 ) -> pd.DataFrame:
     """Covariates `x0`, `x1`, ..., a treatment `w` and an outcome `y`, with each row's true `effect`.
 
     Args:
+        rows: How many rows.
+        covariates: How many. Those after the fifth are always noise.
         design: `"confounded"`, `"randomized"` and `"no_effect"` follow Wager and Athey (2018), and `"discrete"` has
             covariates with two to five values; these four also give the true `propensity`. `"continuous"` has a
             dose. `"arms"` has the arms a, b and c, with `effect_b` and `effect_c`. `"instrument"` has an instrument
             `z` and a hidden confounder. Two have no treatment and give the true `mean`: `"smooth"` is Friedman's
             (1991) function, and `"spread"` is normal with a `scale` that varies.
-        rows: How many rows.
-        features: How many covariates. Those after the fifth are always noise.
         seed: The same seed gives the same table.
     """
     require_one_of("design", design, _DESIGNS)
     require_count("rows", rows, 1)
-    require_count("features", features, 5)
-    require_memory(2 * rows * (features + 8), f"{rows:,} rows", "Simulate fewer rows.")
+    require_count("covariates", covariates, 5)
+    require_memory(2 * rows * (covariates + 8), f"{rows:,} rows", "Simulate fewer rows.")
     rng = np.random.default_rng(seed)
-    x = rng.random((rows, features))
+    x = rng.random((rows, covariates))
     columns = _DESIGNS[design](x, rng)
     return pd.DataFrame(x).add_prefix("x").assign(**columns)

@@ -102,7 +102,7 @@ def auctions_results():
 
 
 def causal_results():
-    table = datasets.simulate_effects("instrument", rows=300, features=5)
+    table = datasets.simulate_effects(design="instrument", rows=300, covariates=5)
     table = table.assign(test=np.arange(300) % 60, second=table["x2"] + table["y"] / 10)
     effect = causal.aipw(table, **ROLES, learner="linear")
     sales = datasets.simulate_airline(400)
@@ -132,7 +132,7 @@ def designs_results():
 
 
 def forests_results():
-    table = datasets.simulate_effects("instrument", rows=200, features=5)
+    table = datasets.simulate_effects(design="instrument", rows=200, covariates=5)
     roles, small = {"outcome": "y", "covariates": COVARIATES}, {"trees": 20, "min_leaf": 5}
     fit = forests.CausalForest(**small).fit(table, **ROLES)
     moments = forests.MomentForest(**small, moment=mean_moment, parameters=["mean"])
